@@ -1,0 +1,82 @@
+"""The `hpcpar` command. Each command imports what it needs, so that `--help` is quick."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from hpcpar.config.errors import InputError
+
+app = typer.Typer(
+    help="Train your own PyTorch model on a Slurm cluster: in tiles, in a pipeline, or in replicas.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+Experiment = Annotated[Path, typer.Argument(metavar="EXP", help="The experiment's YAML file.", show_default=False)]
+Site = Annotated[str | None, typer.Option(metavar="NAME|FILE", help="The cluster: a shipped site, or your own file.")]
+Account = Annotated[str | None, typer.Option(metavar="NAME", help="The Slurm account to charge.")]
+Overrides = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a key, as in train.epochs=5. Repeatable.")
+]
+Out = Annotated[Path | None, typer.Option(metavar="DIR", help="The run directory, in place of runs/<name>-<time>.")]
+
+
+@app.command()
+def submit(
+    experiment: Experiment,
+    site: Site = None,
+    account: Account = None,
+    overrides: Overrides = None,
+    out: Out = None,
+    wait: Annotated[bool, typer.Option("--wait", help="Show the job's progress until it ends.")] = False,
+    local: Annotated[bool, typer.Option("--local", help="Run on this machine, in the foreground.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the script and try a few steps on CPU.")] = False,
+    no_check: Annotated[bool, typer.Option("--no-check", help="Do not build the model and data beforehand.")] = False,
+) -> None:
+    """Submit an experiment to Slurm."""
+    from hpcpar.launch import submission
+    from hpcpar.launch.job import Job, slurm_is_here
+    from hpcpar.results.progress import Display
+
+    display = Display(sys.stdout)
+    with _bad_input_exits_2():
+        unasked = not (local or site or dry_run or slurm_is_here())
+        job = Job.read(experiment, "local" if local or unasked else site or "generic", overrides or (), account)
+        if unasked:
+            display.say("There is no Slurm on this machine, so the job runs locally.")
+        try:
+            if dry_run:
+                succeeded = submission.rehearse(job, out, not no_check, display)
+            else:
+                succeeded = submission.submit(job, out, wait, not no_check, display)
+        finally:
+            display.close()
+    raise typer.Exit(0 if succeeded else 1)
+
+
+@app.command()
+def render(
+    experiment: Experiment, site: Site = None, account: Account = None, overrides: Overrides = None, out: Out = None
+) -> None:
+    """Prepare a run directory, and print a script for plain sbatch."""
+    from hpcpar.launch import submission
+    from hpcpar.launch.job import Job
+    from hpcpar.results.progress import Display
+
+    with _bad_input_exits_2():
+        job = Job.read(experiment, site or "generic", overrides or (), account)
+        sys.stdout.write(submission.render(job, out, Display(sys.stderr)))
+
+
+@contextmanager
+def _bad_input_exits_2() -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        print(error, file=sys.stderr)
+        raise typer.Exit(2) from None

@@ -1,0 +1,97 @@
+"""Mistakes that lie between keys: each value is valid, but together they cannot run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from hpcpar.config.errors import InputError, Problem
+from hpcpar.config.experiment import Data, Experiment
+from hpcpar.config.layout import Layout
+
+MAX_RANKS = 1_000_000
+
+
+def require_consistent(experiment: Experiment) -> None:
+    if problems := [*_paths(experiment), *_data(experiment.data), *_layout(experiment), *_batch(experiment)]:
+        raise InputError.of(problems)
+
+
+def _paths(experiment: Experiment) -> Iterator[Problem]:
+    if not experiment.workdir.is_dir():
+        yield Problem(f"There is no folder {experiment.workdir}.", "workdir")
+    data = experiment.data
+    if data.name == "image_folder" and not (data.root and data.root.is_dir()):
+        cause = f"There is no folder {data.root}." if data.root else "image_folder needs it."
+        yield Problem(f"{cause} Name the folder that holds a folder for each class.", "data.root")
+
+
+def _data(data: Data) -> Iterator[Problem]:
+    if data.name and data.train:
+        yield Problem("Both a built-in source and your own dataset are named. Remove name or train.", "data.train")
+    elif not data.name and not data.train:
+        yield Problem("No data is named. Add name (a built-in source) or train (your own dataset).", "data")
+    elif data.train:
+        if data.test is True:
+            yield Problem("Your own data has no built-in test split. Write {name: module:factory}.", "data.test")
+        if data.normalize is True:
+            yield Problem("The statistics of your own data are not known. Write {mean: M, std: S}.", "data.normalize")
+        if data.root:
+            yield Problem("Only built-in sources read it. Pass it in data.train.args.", "data.root")
+    if data.args and data.name != "synthetic":
+        yield Problem("Only synthetic takes arguments here; your own dataset's go in data.train.args.", "data.args")
+
+
+def _layout(experiment: Experiment) -> Iterator[Problem]:
+    parallel = experiment.parallel
+    stages, split = parallel.pipeline.stages, parallel.pipeline.split
+    if parallel.dbs and parallel.averaging:
+        yield Problem("DBS sums gradients, and averaging does not. Keep dbs or averaging.", "parallel.averaging")
+    if parallel.spatial and (parallel.spatial.stages or 0) > stages:
+        yield Problem(
+            f"{parallel.spatial.stages} stages cannot be tiled in a pipeline of {stages}. "
+            f"Use at most {stages}, or raise parallel.pipeline.stages.",
+            "parallel.spatial.stages",
+        )
+    if isinstance(split, list) and len(split) not in (stages, stages - isinstance(split[0], str)):
+        yield Problem(
+            f"{len(split)} entries do not describe {stages} stages. Give a layer count for each stage, or the module "
+            "that begins each stage after the first; or change parallel.pipeline.stages.",
+            "parallel.pipeline.split",
+        )
+    if stages > MAX_RANKS or Layout.of(parallel).size > MAX_RANKS:
+        yield Problem(f"This needs more than {MAX_RANKS:,} ranks. Use fewer replicas, stages or tiles.", "parallel")
+    for replica in experiment.faults.slowdown:
+        if replica >= parallel.replicas:
+            yield Problem(
+                f"There is no replica {replica}. Name one from 0 to {parallel.replicas - 1}.",
+                f"faults.slowdown.{replica}",
+            )
+    if experiment.train.device == "cuda" and experiment.resources.gpus_per_rank == 0:
+        yield Problem("train.device is cuda, so a rank needs a GPU. Use 1.", "resources.gpus_per_rank")
+
+
+def _batch(experiment: Experiment) -> Iterator[Problem]:
+    parallel, batch = experiment.parallel, experiment.train.batch_size
+    replicas, microbatches = parallel.replicas, parallel.pipeline.microbatches
+    parts = replicas * microbatches
+    nearest = max(batch // parts, 1) * parts
+    if batch < replicas:
+        yield Problem(
+            f"A batch of {batch} cannot give each of {replicas} replicas a sample. "
+            f"Use at most {batch}, or set train.batch_size to {nearest}.",
+            "parallel.replicas",
+        )
+    elif batch % replicas and parallel.averaging:
+        yield Problem(
+            f"Averaging gives each replica an equal part, but {batch} samples do not divide among {replicas}. "
+            f"Set train.batch_size to {nearest}.",
+            "parallel.replicas",
+        )
+    elif batch % parts and microbatches > 1:
+        fitting = [count for count in range(1, min(batch, 4096) + 1) if batch % (replicas * count) == 0] or [1]
+        around = [n for n in fitting if n < microbatches][-1:] + [n for n in fitting if n > microbatches][:1]
+        yield Problem(
+            f"{batch} samples over {replicas} replica{'s' * (replicas > 1)} do not divide into {microbatches} "
+            f"micro-batches. Use {' or '.join(map(str, around))}, or set train.batch_size to {nearest}.",
+            "parallel.pipeline.microbatches",
+        )

@@ -1,0 +1,67 @@
+"""The built-in sources, and the files of those that can be downloaded.
+
+Submission fetches the files and the ranks read them, so both find them through this module.
+"""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class PublicDataset:
+    url: str  # the folder that holds the files
+    files: dict[str, str]  # name -> MD5
+    folders: tuple[str, ...]  # where below `root` the files may lie; downloads go to the first
+    unpacked: str = ""  # the folder that an archive unpacks to
+
+    def find(self, root: Path, name: str) -> Path | None:
+        """One of `files` as it lies below `root`: compressed or not."""
+        forms = (self.unpacked or name.removesuffix(".gz"), name)
+        candidates = [root / folder / form for folder in self.folders for form in forms]
+        if root.name in forms:
+            candidates.append(root)
+        return next((path for path in candidates if path.exists()), None)
+
+
+PUBLIC = {
+    "mnist": PublicDataset(
+        "https://ossci-datasets.s3.amazonaws.com/mnist/",
+        {
+            "train-images-idx3-ubyte.gz": "f68b3c2dcbeaaa9fbdd348bbdeb94873",
+            "train-labels-idx1-ubyte.gz": "d53e105ee54ea40749a09fcbcd1e9432",
+            "t10k-images-idx3-ubyte.gz": "9fb629c4189551a2d022fa330f9573f3",
+            "t10k-labels-idx1-ubyte.gz": "ec29112dd5afa0611ce80d1b7f02629c",
+        },
+        ("MNIST/raw", "raw", "."),
+    ),
+    "fashion_mnist": PublicDataset(
+        "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com/",
+        {
+            "train-images-idx3-ubyte.gz": "8d4fb7e6c68d591d4c3dfef9ec88bf0d",
+            "train-labels-idx1-ubyte.gz": "25c81989df183df01b3e8a0aad5dffbe",
+            "t10k-images-idx3-ubyte.gz": "bef4ecab320f06d8554ea6380940ec79",
+            "t10k-labels-idx1-ubyte.gz": "bb300cfdad3c16e7a12a480ee83cd310",
+        },
+        ("FashionMNIST/raw", "raw", "."),
+    ),
+    "cifar10": PublicDataset(
+        "https://www.cs.toronto.edu/~kriz/",
+        {"cifar-10-python.tar.gz": "c58f30108f718f92721af3b95e74349a"},
+        (".",),
+        "cifar-10-batches-py",
+    ),
+    "cifar100": PublicDataset(
+        "https://www.cs.toronto.edu/~kriz/",
+        {"cifar-100-python.tar.gz": "eb9058c3a382ffc7106e4002c42a8d85"},
+        (".",),
+        "cifar-100-python",
+    ),
+}
+SOURCES = ("synthetic", *PUBLIC, "image_folder")
+
+
+def default_root() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hpcpar"

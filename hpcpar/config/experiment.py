@@ -1,0 +1,218 @@
+"""The experiment file: what to train, and how to split it. docs/experiments.md describes every key."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from datetime import timedelta
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Field, PlainSerializer, PlainValidator, field_validator, model_validator
+
+from hpcpar.config import datasets
+from hpcpar.config.errors import suggest
+from hpcpar.config.imports import is_import_path
+from hpcpar.config.reader import Document, Plain, interpret, read_document
+from hpcpar.config.schema import Section, validate
+from hpcpar.config.values import (
+    Arguments,
+    Count,
+    Duration,
+    Every,
+    GpuShare,
+    Grid,
+    Line,
+    Location,
+    Size,
+    Whole,
+    one_of,
+    one_or_more,
+)
+
+_DOTTED = r"[^\W\d]\w*(\.[^\W\d]\w*)*"
+
+
+class Component(Section):
+    """Something built in, or the user's own `module:factory`, with its arguments."""
+
+    built_in: ClassVar[tuple[str, ...] | None] = ()  # None: only torch can tell which names exist
+
+    name: str
+    args: Arguments = Field(default_factory=dict)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_alone(cls, data: Any) -> Any:
+        return {"name": data} if isinstance(data, str) else data
+
+    @field_validator("name")
+    @classmethod
+    def _known(cls, name: str) -> str:
+        name = name.strip()
+        if is_import_path(name) or cls.built_in == () or "." in name:
+            if not re.fullmatch(f"{_DOTTED}:{_DOTTED}", name) or ".py:" in name:
+                raise ValueError(f"{name!r} is not an import path. Write module:factory, as in mylab.nets:build.")
+            return name
+        if cls.built_in and name.lower() not in cls.built_in:
+            raise ValueError(f"{name!r} is not built in. {suggest(name, cls.built_in)} Your own is module:factory.")
+        return name.lower()
+
+
+class Model(Component):
+    built_in = None
+
+
+class Loss(Component):
+    built_in = ("cross_entropy", "mse", "nll")
+
+    name: str = "cross_entropy"
+
+
+class Optimizer(Component):
+    built_in = ("sgd", "adam", "adamw")
+
+    name: str = "sgd"
+    lr: Annotated[float, Field(ge=0)] | None = None
+
+
+class Normalize(Section):
+    mean: Annotated[list[float], one_or_more, Field(min_length=1)]
+    std: Annotated[list[Annotated[float, Field(gt=0)]], one_or_more, Field(min_length=1)]
+
+
+def _switch_or(section: type[Section], example: str) -> tuple[PlainValidator, PlainSerializer]:
+    def parse(value: Any) -> Any:
+        if isinstance(switch := interpret(Plain(value)) if isinstance(value, str) else value, bool):
+            return switch
+        if isinstance(value, dict | section) or is_import_path(str(value)):
+            return section.model_validate(value)
+        raise ValueError(f"Expected true, false or {example}, but got {value!r}.")
+
+    return PlainValidator(parse), PlainSerializer(lambda v: v if isinstance(v, bool) else v.model_dump(mode="json"))
+
+
+_NORMALIZE = _switch_or(Normalize, "{mean: 0.5, std: 0.5}")
+_TEST = _switch_or(Component, "{name: module:factory}")
+
+
+class Data(Section):
+    name: Annotated[str, one_of(*datasets.SOURCES)] | None = None
+    args: Arguments = Field(default_factory=dict)
+    root: Location | None = None
+    train: Component | None = None
+    val: Component | None = None
+    test: Annotated[bool | Component, _TEST[0], _TEST[1]] = False
+    limit: Count | None = None
+    eval_limit: Count | None = None
+    shuffle: bool = True
+    size: Size | None = None
+    normalize: Annotated[bool | Normalize | None, _NORMALIZE[0], _NORMALIZE[1]] = None
+    workers: Whole = 0
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_alone(cls, data: Any) -> Any:
+        return {"name": data} if isinstance(data, str) else data
+
+
+class Train(Section):
+    epochs: Count
+    batch_size: Count
+    precision: Annotated[str, one_of("fp32", "bf16", "fp16", "fp64")] = "fp32"
+    device: Annotated[str, one_of("auto", "cpu", "cuda")] = "auto"
+    channels_last: bool | None = None
+
+
+class Spatial(Section):
+    grid: Grid
+    stages: Count | None = None
+
+
+Split = Literal["auto", "even"] | list[int] | list[str]
+
+
+def _split(value: Any) -> Any:
+    if isinstance(value, str) and value.lower() in ("auto", "even"):
+        return value.lower()
+    if isinstance(value, list) and value:
+        counts = interpret(value)
+        if all(type(count) is int and count > 0 for count in counts):
+            return counts
+        if all(isinstance(name, str) for name in value) and not all(type(count) is int for count in counts):
+            return [str(name) for name in value]
+    raise ValueError(
+        f"Expected auto, even, a list of layer counts, or a list of the modules that begin stages, but got {value!r}."
+    )
+
+
+class Pipeline(Section):
+    stages: Count = 1
+    microbatches: Count = 1
+    schedule: Annotated[str, one_of("gpipe", "1f1b")] = "1f1b"
+    split: Annotated[Split, PlainValidator(_split), PlainSerializer(lambda split: split)] = "auto"
+
+
+class Dbs(Section):
+    every: Every = 10
+
+
+class Averaging(Section):
+    every: Every = "epoch"
+
+
+class Parallel(Section):
+    replicas: Count = 1
+    spatial: Spatial | None = None
+    pipeline: Pipeline = Field(default_factory=Pipeline)
+    dbs: Dbs | None = None
+    averaging: Averaging | None = None
+
+    @property
+    def needs_mpi(self) -> bool:
+        return self.averaging is not None and self.replicas > 1
+
+
+class Faults(Section):
+    slowdown: dict[Whole, Annotated[float, Field(ge=1)]] = Field(default_factory=dict)
+
+
+class Resources(Section):
+    time: Duration = timedelta(hours=1)
+    gpus_per_rank: GpuShare | None = None
+    cpus_per_rank: Count | None = None
+
+
+class Experiment(Section):
+    name: Line
+    seed: Annotated[Whole, Field(lt=2**63)] = 0
+    workdir: Location = Path()
+    model: Model
+    data: Data
+    loss: Loss = Field(default_factory=Loss)
+    optimizer: Optimizer = Field(default_factory=Optimizer)
+    train: Train
+    parallel: Parallel = Field(default_factory=Parallel)
+    faults: Faults = Field(default_factory=Faults)
+    resources: Resources = Field(default_factory=Resources)
+
+    def changed(self, changes: dict[str, Any]) -> Experiment:
+        """A copy with other values at some dotted keys."""
+        data = self.model_dump(mode="json", exclude_none=True)
+        for key, value in changes.items():
+            *parents, last = key.split(".")
+            section = data
+            for parent in parents:
+                section = section[parent]
+            section[last] = value
+        return Experiment.model_validate(data)
+
+
+def read_experiment(path: Path, overrides: Iterable[str] = ()) -> tuple[Experiment, Document]:
+    """The experiment with its paths made absolute, and the document that can locate its keys."""
+    document = read_document(path, overrides)
+    experiment = validate(Experiment, document)
+    workdir = (path.parent / experiment.workdir).resolve()
+    root = experiment.data.root or (datasets.default_root() if experiment.data.name in datasets.PUBLIC else None)
+    data = experiment.data.model_copy(update={"root": root and workdir / root})
+    return experiment.model_copy(update={"workdir": workdir, "data": data}), document

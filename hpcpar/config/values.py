@@ -1,0 +1,147 @@
+"""The types of single values, each in its usual spellings."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+from datetime import timedelta
+from fractions import Fraction
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, PlainValidator
+
+from hpcpar.config.errors import suggest
+from hpcpar.config.reader import interpret
+
+_UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+_WITH_UNIT = r"(\d+(?:\.\d+)?)\s*(d(?:ays?)?|h(?:ours?|rs?)?|m(?:inutes?|ins?)?|s(?:econds?|ecs?)?)\s*"
+
+
+def one_of(*choices: str) -> BeforeValidator:
+    """Accept a word from a list, in any letter case."""
+
+    def choose(value: Any) -> str:
+        word = str(value).strip().lower()
+        if word not in choices:
+            raise ValueError(f"{value!r} is not known. {suggest(word, choices)}")
+        return word
+
+    return BeforeValidator(choose)
+
+
+def parse_duration(value: Any) -> timedelta:
+    """Any of Slurm's forms (M, M:S, H:M:S, D-H, D-H:M, D-H:M:S), or numbers with units, as in `1h30m`."""
+    text = str(value).strip().lower()
+    seconds = 0.0
+    if isinstance(value, timedelta):
+        seconds = value.total_seconds()
+    elif re.fullmatch(f"(?:{_WITH_UNIT})+", text):
+        seconds = sum(float(number) * _UNITS[unit[0]] for number, unit in re.findall(_WITH_UNIT, text))
+    elif re.fullmatch(r"(\d+-)?\d+(:\d+){0,2}", text):
+        numbers = re.split("[-:]", text)
+        units = "dhms" if "-" in text else "hms" if len(numbers) == 3 else "ms"
+        seconds = sum(int(number) * _UNITS[unit] for number, unit in zip(numbers, units, strict=False))
+    if not 0 < seconds <= 3650 * _UNITS["d"]:
+        raise ValueError(f"{value!r} is not a length of time. Write it as 12h, 1h30m, 12:00:00 or 1-06:30:00.")
+    return timedelta(seconds=seconds)
+
+
+def slurm_time(duration: timedelta) -> str:
+    """A duration as Slurm writes it, rounded up to the whole minutes that Slurm counts in."""
+    hours, minutes = divmod(math.ceil(duration.total_seconds() / 60), 60)
+    days, hours = divmod(hours, 24)
+    return f"{f'{days}-' if days else ''}{hours:02}:{minutes:02}:00"
+
+
+def _whole(value: Any) -> Any:
+    """Let `1e4` count as a whole number."""
+    number = interpret(value)
+    return int(number) if isinstance(number, float) and number.is_integer() else value
+
+
+def _extents(value: Any) -> tuple[int, ...]:
+    parts = value if isinstance(value, list | tuple) else re.split(r"[xX\u00d7]", str(value))
+    words = [str(part).strip() for part in parts]
+    return tuple(map(int, words)) if all(word.isdecimal() and int(word) > 0 for word in words) else ()
+
+
+def _grid(value: Any) -> tuple[int, ...]:
+    extents = () if isinstance(value, list) else _extents(value)
+    if len(extents) != 2:
+        raise ValueError(f"{value!r} is not a grid. Write rows x columns, as in 2x2.")
+    return extents
+
+
+def _size(value: Any) -> tuple[int, int]:
+    extents = _extents(value)
+    if len(extents) not in (1, 2):
+        raise ValueError(f"{value!r} is not an image size. Write 224, or height x width as in 480x640.")
+    return extents[0], extents[-1]
+
+
+def _every(value: Any) -> int | Literal["epoch"]:
+    word = str(_whole(value)).strip().lower()
+    if word == "epoch":
+        return "epoch"
+    if not word.isdecimal() or int(word) < 1:
+        raise ValueError(f"Expected a number of steps or the word epoch, but got {value!r}.")
+    return int(word)
+
+
+def _gpu_share(value: Any) -> float:
+    """0, 1, or one over the number of ranks that share a GPU."""
+    try:
+        share = float(Fraction(str(value).replace(" ", "")))
+    except (ValueError, ZeroDivisionError, OverflowError):
+        share = -1.0
+    if share == 0:
+        return 0.0
+    if 0.001 <= share <= 1 and abs(share * round(1 / share) - 1) < 0.011:
+        return 1 / round(1 / share)
+    raise ValueError(
+        f"A rank cannot use {value} GPUs. Write 1, 0 for none, or 1/2, 1/3, ... for ranks that share one; "
+        "more GPUs need more ranks."
+    )
+
+
+def _path(value: Any) -> Any:
+    def variable(match: re.Match[str]) -> str:
+        name = match[1] or match[2]
+        if match[0] == "$$":
+            return "$"
+        if name not in os.environ:
+            raise ValueError(f"The variable {name} is not set. Set it, or write $$ for a dollar sign.")
+        return os.environ[name]
+
+    if not isinstance(value, str):
+        return value
+    return os.path.expanduser(re.sub(r"\$\$|\$(\w+)|\$\{(\w+)\}", variable, value))  # noqa: PTH111
+
+
+def _one_line(text: str) -> str:
+    if not text.strip() or not text.isprintable():
+        raise ValueError(f"Expected one line of text, but got {text!r}.")
+    return text
+
+
+def _crossed(extents: tuple[int, ...]) -> str:
+    return "x".join(map(str, extents))
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str | int | float) else value
+
+
+Whole = Annotated[int, BeforeValidator(_whole), Field(ge=0)]
+Count = Annotated[int, BeforeValidator(_whole), Field(ge=1)]
+Line = Annotated[str, AfterValidator(_one_line)]
+Arguments = Annotated[dict[str, Any], BeforeValidator(interpret)]
+Duration = Annotated[timedelta, PlainValidator(parse_duration), PlainSerializer(slurm_time)]
+Grid = Annotated[tuple[int, ...], PlainValidator(_grid), PlainSerializer(_crossed)]
+Size = Annotated[tuple[int, int], PlainValidator(_size), PlainSerializer(_crossed)]
+Every = Annotated[int | Literal["epoch"], PlainValidator(_every), PlainSerializer(lambda every: every)]
+GpuShare = Annotated[float, PlainValidator(_gpu_share)]
+Location = Annotated[Path, BeforeValidator(_path), PlainSerializer(lambda path: str(path).replace("$", "$$"))]
+one_or_more = BeforeValidator(_listed)

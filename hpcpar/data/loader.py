@@ -1,0 +1,84 @@
+"""Reads a rank's batches, itself or through worker processes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import DataLoader
+
+from hpcpar.data.order import Indices
+from hpcpar.data.splits import Split
+
+Splits = dict[str, Split]
+
+
+class Request(NamedTuple):
+    split: str
+    epoch: int
+    positions: Indices
+
+
+class Batch(NamedTuple):
+    """What a rank does not need is None."""
+
+    inputs: Any = None
+    targets: Any = None
+
+
+@dataclass
+class Reader:
+    open: Callable[[], Splits]
+    splits: Splits | None
+    inputs: bool  # whether this rank needs them
+    targets: bool
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A worker opens the data for itself: a file or slide that another process opened is not safe to read."""
+        return {**vars(self), "splits": None}
+
+    def __getitem__(self, request: Request) -> Batch:
+        if not len(request.positions) or not (self.inputs or self.targets):
+            return Batch()
+        if self.splits is None:
+            self.splits = self.open()
+        split = self.splits[request.split]
+        if not self.inputs:
+            return Batch(None, split.read_targets(request.positions, request.epoch))
+        inputs, targets = split.read(request.positions, request.epoch)
+        return Batch(inputs, targets if self.targets else None)
+
+
+class Loader:
+    def __init__(self, reader: Reader, workers: int, pin_memory: bool) -> None:
+        self._reader = reader
+        self._queue = _Queue()
+        self._workers: DataLoader[Any] | None = None
+        if workers and (reader.inputs or reader.targets):
+            self._workers = DataLoader(
+                reader,  # type: ignore[arg-type]
+                batch_size=None,
+                sampler=self._queue,
+                num_workers=workers,
+                pin_memory=pin_memory,
+                persistent_workers=True,
+                multiprocessing_context="spawn",  # a fork is not safe once MPI, CUDA or gloo has started
+                generator=torch.Generator(),  # or it would draw from the one that dropout uses
+            )
+
+    def read(self, requests: Iterable[Request]) -> Iterator[Batch]:
+        """Workers read ahead. Calling this again drops whatever they had read for the last call."""
+        if self._workers is None:
+            return map(self._reader.__getitem__, requests)
+        self._queue.requests = requests
+        return iter(self._workers)
+
+
+class _Queue:
+    def __init__(self) -> None:
+        self.requests: Iterable[Request] = ()
+
+    def __iter__(self) -> Iterator[Request]:
+        return iter(self.requests)

@@ -1,0 +1,1 @@
+"""From a validated experiment to running ranks: scripts, submission and the supervisor."""

@@ -1,0 +1,103 @@
+"""One start of the ranks: introduces them to each other, records what they report, and notices how it ends."""
+
+from __future__ import annotations
+
+import socket
+import time
+
+from hpcpar.config.layout import Layout
+from hpcpar.launch.channel import Channel, Message
+from hpcpar.launch.failures import Failure
+from hpcpar.launch.launchers import Ranks
+from hpcpar.results.collation import Collator, join_step
+from hpcpar.results.recorder import Recorder
+from hpcpar.results.tables import Row
+
+_POLL = 0.1
+_GRACE = 1.0  # from the first sign of trouble, for its cause or for Slurm's signal to arrive
+_START_WITHIN = 900.0  # for every rank to connect; container images and cold file systems can take minutes
+_EXIT_WITHIN = 15.0  # for ranks that have finished to exit
+_USUAL_CAUSE = "It was killed (most often for using too much memory), or it crashed."
+
+
+class Attempt:
+    def __init__(self, layout: Layout, channel: Channel, ranks: Ranks, recorder: Recorder) -> None:
+        self.failures: list[Failure] = []
+        self._size = layout.size
+        self._channel = channel
+        self._ranks = ranks
+        self._recorder = recorder
+        self._steps = Collator("step", parts=layout.replicas * len(layout.stage_ranks(0, layout.stages - 1)))
+        self._rank_rows = Collator("epoch", parts=layout.size)
+        self._hosts: dict[int, str] = {}
+        self._hints: dict[int, str] = {}
+        self._done: set[int] = set()
+        self._store: Message | None = None
+        self._started = time.monotonic()
+        self._deadline = float("inf")
+
+    @property
+    def completed(self) -> bool:
+        return len(self._done) == self._size
+
+    def advance(self) -> bool:
+        """Wait briefly for news and act on it. Returns whether the attempt goes on."""
+        # Looked at first: whatever the ranks said before they ended is then already waiting to be read.
+        ended, bad_exit = self._ranks.ended, self._ranks.bad_exit()
+        messages = self._channel.receive(0 if ended and self.completed else _POLL)
+        for rank, message in messages:
+            self._handle(rank, message)
+        now = time.monotonic()
+        if self.completed:
+            self._deadline = min(self._deadline, now + _EXIT_WITHIN)
+            return not ended and now < self._deadline
+        if not messages and all(failure.kind != "launcher" for failure in self.failures):
+            if bad_exit or ended:
+                self._fail(Failure("launcher", f"{bad_exit or 'The launcher ended'} before the ranks had finished."))
+            elif len(self._hosts) < self._size and now > self._started + _START_WITHIN:
+                self._fail(Failure("launcher", f"Only {len(self._hosts)} of {self._size} ranks started."))
+        return now < self._deadline
+
+    def _fail(self, failure: Failure) -> None:
+        self.failures.append(failure)
+        self._deadline = min(self._deadline, time.monotonic() + _GRACE)
+
+    def _handle(self, rank: int, message: Message) -> None:
+        who = f"Rank {rank} on {self._hosts.get(rank)}"
+        match message["kind"]:
+            case "hello":
+                self._welcome(rank, message["host"])
+            case "store":
+                # Rank 0 is nearly always on this node, which the others already know how to reach.
+                address = self._channel.address if self._hosts[rank] == socket.gethostname() else self._hosts[rank]
+                self._store = {"address": address, "port": message["port"]}
+                for waiting in self._hosts:
+                    self._channel.send(waiting, self._store)
+            case "hint":
+                self._hints[rank] = message["text"]
+            case "attributes":
+                self._recorder.describe(**message["values"])
+            case "rows":
+                self._recorder.add_rows(message["table"], self._whole_rows(rank, message["table"], message["rows"]))
+            case "failure":
+                self._fail(Failure("echo" if message["echo"] else "raised", f"{who} failed:\n{message['text']}", rank))
+            case "done":
+                self._done.add(rank)
+            case "gone" if rank not in self._done and all(failure.rank != rank for failure in self.failures):
+                cause = self._hints.get(rank) or _USUAL_CAUSE
+                self._fail(Failure("vanished", f"{who} ended without an error of its own. {cause}", rank))
+
+    def _welcome(self, rank: int, host: str) -> None:
+        if rank in self._hosts:
+            text = f"Two processes both claim to be rank {rank}. Use srun or mpirun as the site's launcher."
+            self._fail(Failure("raised", text))
+        self._hosts[rank] = host
+        if self._store:
+            self._channel.send(rank, self._store)
+
+    def _whole_rows(self, rank: int, table: str, rows: list[Row]) -> list[Row]:
+        if table == "steps":
+            return [join_step(parts) for parts in self._steps.add(rank, rows)]
+        if table == "ranks":
+            return [row for parts in self._rank_rows.add(rank, rows) for row in parts]
+        return rows

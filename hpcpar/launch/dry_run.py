@@ -1,0 +1,62 @@
+"""`submit --dry-run`: a few steps of the same layout on this machine's CPU."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import psutil
+
+from hpcpar.config.errors import InputError
+from hpcpar.config.experiment import Experiment
+from hpcpar.config.layout import Layout
+from hpcpar.config.site import read_site
+from hpcpar.launch.job import Job
+
+STEPS = 3
+_MOST_SAMPLES = 8  # in a micro-batch
+_MOST_RANKS = 8  # above this, one replica runs in place of two
+_RANK_BYTES = 400 * 2**20  # what a rank takes before it holds a model
+
+
+def shrink(job: Job, size: list[int] | None) -> tuple[Job, list[str]]:
+    """The job cut down to fit this machine, and each cut in words. Tiles, stages and micro-batches stay as they are."""
+    experiment, parallel = job.experiment, job.experiment.parallel
+    replicas = min(parallel.replicas, _replicas_that_fit(experiment))
+    microbatches = parallel.pipeline.microbatches
+    samples = min(math.ceil(experiment.train.batch_size / (parallel.replicas * microbatches)), _MOST_SAMPLES)
+    batch = min(replicas * microbatches * samples, experiment.train.batch_size)
+    changes: dict[str, Any] = {
+        "train.epochs": 1,
+        "train.batch_size": batch,
+        "train.device": "cpu",
+        "data.limit": min(STEPS * batch, experiment.data.limit or STEPS * batch),
+        "data.eval_limit": batch,
+        "data.workers": min(experiment.data.workers, 1),
+        "parallel.replicas": replicas,
+        "faults.slowdown": {key: factor for key, factor in experiment.faults.slowdown.items() if key < replicas},
+        "resources.gpus_per_rank": 0,
+    }
+    cuts = []
+    if replicas < parallel.replicas:
+        cuts.append(f"replicas from {parallel.replicas} to {replicas}")
+    if batch < experiment.train.batch_size:
+        cuts.append(f"the batch from {experiment.train.batch_size} to {batch}")
+    if size:
+        changes["data.size"] = size
+        cuts.append(f"images to {size[0]}x{size[1]}")
+    return replace(job, experiment=experiment.changed(changes), site=read_site("local")), cuts
+
+
+def _replicas_that_fit(experiment: Experiment) -> int:
+    ranks = Layout.of(experiment.parallel).replica_size
+    room = psutil.virtual_memory().available // _RANK_BYTES
+    if ranks > room:
+        raise InputError(
+            f"One replica has {ranks} ranks, and this machine has the memory for {room}. "
+            "For the dry run, choose a smaller grid or fewer stages with --set.",
+            "parallel",
+        )
+    wanted = 2 * ranks if experiment.parallel.averaging or experiment.parallel.dbs else _MOST_RANKS
+    return 2 if 2 * ranks <= min(room, wanted) else 1

@@ -1,0 +1,64 @@
+"""An experiment on a site: read, validated, and laid out in a run directory."""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from hpcpar import __version__
+from hpcpar.config.consistency import require_consistent
+from hpcpar.config.errors import InputError
+from hpcpar.config.experiment import Experiment, read_experiment
+from hpcpar.config.placement import Placement, place
+from hpcpar.config.reader import Document
+from hpcpar.config.site import Site, read_site
+from hpcpar.launch.script import render_script
+from hpcpar.results.recorder import Recorder
+from hpcpar.results.run_directory import RunDirectory
+
+
+def slurm_is_here() -> bool:
+    return shutil.which("sbatch") is not None
+
+
+@dataclass(frozen=True)
+class Job:
+    experiment: Experiment
+    site: Site
+    document: Document  # finds the line of a key, for errors
+
+    @classmethod
+    def read(cls, path: Path, site_name: str | Path, overrides: Iterable[str] = (), account: str | None = None) -> Job:
+        experiment, document = read_experiment(path, overrides)
+        site = read_site(site_name)
+        if account is not None:
+            if not account.strip() or not account.isprintable():
+                raise InputError(f"Expected one line of text, but got {account!r}.", place="--account")
+            site = site.model_copy(update={"account": account})
+        with document.locating():
+            require_consistent(experiment)
+            place(experiment, site)
+        return cls(experiment, site, document)
+
+    @property
+    def placement(self) -> Placement:
+        return place(self.experiment, self.site)
+
+    def script(self, run: RunDirectory) -> str:
+        return render_script(self.experiment, self.site, self.placement, run)
+
+    def prepare(self, out: Path | None) -> RunDirectory:
+        """Make a run directory that holds all that the supervisor needs."""
+        run = RunDirectory.create(self.experiment.name, out)
+        resolved = self.experiment.to_yaml()
+        run.experiment.write_text(resolved, encoding="utf-8")
+        run.site.write_text(self.site.to_yaml(), encoding="utf-8")
+        run.script.write_text(self.script(run), encoding="utf-8")
+        recorder = Recorder(run)
+        recorder.describe(
+            name=self.experiment.name, experiment=resolved, site=self.site.name, hpcpar_version=__version__
+        )
+        recorder.publish()
+        return run

@@ -1,0 +1,141 @@
+"""Starts the ranks, under srun, mpirun, a site's own command, or as plain processes; and makes sure that they end."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from hpcpar.config.errors import InputError
+from hpcpar.config.placement import Placement
+from hpcpar.config.site import Site
+
+# Whoever started us may have been a rank, and these would tell every one of ours that it is that rank.
+_INHERITED_RANK = ("HPCPAR_RANK", "OMPI_COMM_WORLD_", "MV2_COMM_WORLD_", "MPI_LOCAL", "PMI_", "PALS_")
+
+
+class Ranks:
+    """The processes that the supervisor started: one launcher, or every rank of a local job."""
+
+    def __init__(self, site: Site, placement: Placement, needs_mpi: bool, program: list[str], log: Path) -> None:
+        environment = _environment(site, placement)
+        if site.is_local and not needs_mpi:
+            starts = [(program, {**environment, "HPCPAR_RANK": str(rank)}) for rank in range(placement.ranks)]
+        else:
+            starts = [([*launcher_command(site, placement), *program], environment)]
+        self._processes: list[subprocess.Popen[bytes]] = []
+        with log.open("ab") as output:
+            for command, variables in starts:
+                # In a session of its own, a process gets no Ctrl-C, and can be ended with its children.
+                self._processes.append(
+                    subprocess.Popen(
+                        command,
+                        cwd=log.parent,
+                        env=variables,
+                        stdin=subprocess.DEVNULL,
+                        stdout=output,
+                        stderr=output,
+                        start_new_session=True,
+                    )
+                )
+
+    @property
+    def ended(self) -> bool:
+        return None not in [process.poll() for process in self._processes]
+
+    def bad_exit(self) -> str | None:
+        """How a process ended, if one has and its status was not 0."""
+        for process in self._processes:
+            if status := process.poll():
+                how = f"was killed by {_signal_name(-status)}" if status < 0 else f"exited with status {status}"
+                return f"{Path(str(process.args[0])).name} {how}"  # type: ignore[index]
+        return None
+
+    def end(self) -> None:
+        """Ranks leave by themselves when their channel closes. This deals with any that are stuck."""
+        for patience, signal_number in ((3, signal.SIGTERM), (5, signal.SIGKILL), (5, None)):
+            deadline = time.monotonic() + patience
+            while not self.ended and time.monotonic() < deadline:
+                time.sleep(0.02)
+            for process in self._processes:
+                if signal_number and process.poll() is None:
+                    with contextlib.suppress(ProcessLookupError):
+                        os.killpg(process.pid, signal_number)
+
+
+def launcher_command(site: Site, placement: Placement) -> list[str]:
+    if site.is_local or site.uses_mpirun:
+        return _mpirun(find_mpirun(site), placement)
+    if site.launcher == "srun":
+        return [
+            "srun",
+            f"--nodes={placement.nodes}",
+            f"--ntasks={placement.ranks}",
+            f"--cpus-per-task={placement.cpus_per_rank}",  # srun does not inherit it from sbatch since Slurm 22.05
+            "--export=ALL",
+            "--kill-on-bad-exit=1",
+            *([f"--mpi={site.mpi}"] if site.mpi else []),
+        ]
+    words = shlex.split(site.launcher)
+    for name in ("ranks", "nodes", "ranks_per_node", "cpus_per_rank"):
+        words = [word.replace(f"{{{name}}}", str(getattr(placement, name))) for word in words]
+    if shutil.which(words[0]) is None:
+        raise InputError(f"There is no command {words[0]}. Load it in the site's setup lines.", "launcher")
+    return words
+
+
+def find_mpirun(site: Site) -> str:
+    """The launcher of the MPI library that mpi4py will load: another library's gives each rank a world of its own.
+
+    mpi4py loads what MPI4PY_LIBMPI names, else a library installed with this Python, else the system's.
+    """
+    name = "mpirun" if site.is_local else shlex.split(site.launcher)[0]
+    beside_python = Path(sys.prefix, "bin")
+    folders = [Path(folder) for folder in os.get_exec_path() if Path(folder) != beside_python]
+    library = Path(os.environ.get("MPI4PY_LIBMPI", ""))
+    if not library.name or library.is_relative_to(sys.prefix):
+        folders.insert(0, beside_python)
+    else:
+        folders = [library.parent.parent / "bin"] * library.is_absolute() + folders + [beside_python]
+    if found := shutil.which(name, path=os.pathsep.join(map(str, folders))):
+        return found
+    raise InputError(
+        f"This job needs MPI, and there is no {name} here. "
+        "Load your centre's MPI module, or install one with `pip install mpich`."
+    )
+
+
+def _mpirun(program: str, placement: Placement) -> list[str]:
+    version = subprocess.run([program, "--version"], capture_output=True, text=True, stdin=subprocess.DEVNULL).stdout
+    options = []
+    if "Open MPI" in version or "OpenRTE" in version:
+        options = ["--bind-to", "none"]  # its default would confine each rank's threads to one core
+        options += ["--oversubscribe"] if placement.local else ["--map-by", f"ppr:{placement.ranks_per_node}:node"]
+    elif "HYDRA" in version and not placement.local:
+        # By default it copies this node's variables over those that Slurm sets on the others, the visible GPUs too.
+        options = ["-genvnone", "-ppn", str(placement.ranks_per_node)]
+    return [program, *options, "-n", str(placement.ranks)]
+
+
+def _environment(site: Site, placement: Placement) -> dict[str, str]:
+    hidden = (*_INHERITED_RANK, "SLURM_") if site.is_local else _INHERITED_RANK
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(hidden)}
+    if site.is_local:
+        environment.update(site.env)
+        environment.setdefault("OMPI_MCA_mpi_yield_when_idle", "1")  # there may be more ranks than cores
+    if placement.nodes == 1:
+        environment.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    return environment
+
+
+def _signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"

@@ -1,0 +1,36 @@
+"""Finds on the login node the mistakes that only torch can see. It asks a process of its own, `training.check`."""
+
+from __future__ import annotations
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from hpcpar.config.errors import InputError, Problem
+from hpcpar.config.experiment import Experiment
+from hpcpar.results.run_directory import tail
+
+_WAY_OUT = "If this works only on the nodes, pass --no-check."
+
+
+def check(experiment: Experiment, shrink: bool = False) -> dict[str, Any]:
+    """Build the data, model, loss, optimiser and layout. With `shrink`, also find a small `size` that they accept."""
+    with tempfile.TemporaryDirectory(prefix="hpcpar-check-") as name:
+        question, answer, log = (Path(name, file) for file in ("experiment.yaml", "answer.json", "check.log"))
+        question.write_text(experiment.to_yaml(), encoding="utf-8")
+        command = [sys.executable, "-m", "hpcpar.training.check", str(question), str(answer), *["--shrink"] * shrink]
+        with log.open("wb") as output:
+            environment = {"OMP_NUM_THREADS": "2", **os.environ}  # a login node is shared
+            subprocess.run(command, cwd=name, env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
+        if not answer.exists():
+            raise InputError(f"The check before submission crashed.{tail(log)}\n{_WAY_OUT}")
+        findings: dict[str, Any] = json.loads(answer.read_text())
+    if crash := findings.get("crash"):
+        raise InputError(f"Building this failed. {_WAY_OUT}\n{crash['traceback']}", crash["key"])
+    if findings["problems"]:
+        raise InputError.of(Problem(**problem) for problem in findings["problems"])
+    return findings

@@ -1,0 +1,98 @@
+"""What `submit` and `render` do, from the files to the end of the command."""
+
+from __future__ import annotations
+
+import shlex
+import sys
+import tempfile
+from pathlib import Path
+
+from hpcpar.config.errors import InputError
+from hpcpar.launch import dry_run, preflight, slurm
+from hpcpar.launch.downloads import fetch_missing
+from hpcpar.launch.job import Job, slurm_is_here
+from hpcpar.launch.launchers import find_mpirun
+from hpcpar.launch.supervisor import supervise
+from hpcpar.launch.waiting import wait_for
+from hpcpar.results.history import History
+from hpcpar.results.progress import Display, report_failure
+from hpcpar.results.run_directory import RunDirectory, default_path
+
+
+def submit(job: Job, out: Path | None, wait: bool, check: bool, display: Display) -> bool:
+    """Queue the job, or run it here if its site is this machine. Returns False if it is known to have failed."""
+    if not job.site.is_local and not slurm_is_here():
+        message = "There is no sbatch on this machine. Submit from the cluster's login node, or pass --local."
+        raise InputError(message, place=f"site {job.site.name}")
+    RunDirectory.require_free(out)
+    _get_ready(job, check, display)
+    run = job.prepare(out)
+    if job.site.is_local:
+        display.say(f"Running {job.experiment.name} on this machine.\nRun directory: {run.path}")
+        return _conclude(supervise(run, display), run, display)
+    job_id = slurm.submit(run, job.site)
+    display.say(f"Submitted job {job_id}: {_describe(job)}.\nRun directory: {run.path}")
+    if not wait:
+        display.say(f"Follow it with: tail -F {shlex.quote(str(run.job_log))}")
+        return True
+    try:
+        return _conclude(wait_for(run, job_id, display), run, display)
+    except KeyboardInterrupt:
+        display.say(f"The job goes on. To end it: scancel {job_id}")
+        raise
+
+
+def rehearse(job: Job, out: Path | None, check: bool, display: Display) -> bool:
+    """Show the script, then run a few steps here. Nothing is submitted, and nothing is left behind."""
+    display.say(job.script(RunDirectory(out or default_path(job.experiment.name))))
+    with job.document.locating():
+        fetch_missing(job.experiment.data, display.say)
+        size = preflight.check(job.experiment, shrink=True)["size"] if check else None
+        small, cuts = dry_run.shrink(job, size)
+        _get_ready(small, False, display)
+    display.say(f"Dry run: nothing is submitted. Running up to {dry_run.STEPS} steps on this machine's CPU with gloo.")
+    if cuts:
+        display.say(f"Shrunk to fit this machine: {', '.join(cuts)}.")
+    with tempfile.TemporaryDirectory(prefix="hpcpar-dry-run-") as folder:
+        run = small.prepare(Path(folder, "run"))
+        history = supervise(run, display)
+        display.summarize(history, None)
+        passed = history.state == "completed"
+        if passed:
+            display.say("The dry run passed.")
+        else:
+            print(f"{history.attributes['error'].rstrip()}\nThe dry run failed.", file=sys.stderr)
+    return passed
+
+
+def render(job: Job, out: Path | None, display: Display) -> str:
+    """Prepare a run directory, and return the script that runs it."""
+    RunDirectory.require_free(out)
+    with job.document.locating():
+        fetch_missing(job.experiment.data, display.say)
+    run = job.prepare(out)
+    display.say(f"Prepared {_describe(job)}. Submit it with: sbatch {shlex.quote(str(run.script))}")
+    return job.script(run)
+
+
+def _get_ready(job: Job, check: bool, display: Display) -> None:
+    with job.document.locating():
+        if job.site.is_local and job.experiment.parallel.needs_mpi:
+            find_mpirun(job.site)
+        fetch_missing(job.experiment.data, display.say)
+        if check:
+            preflight.check(job.experiment)
+
+
+def _conclude(history: History, run: RunDirectory, display: Display) -> bool:
+    display.summarize(history, run)
+    report_failure(history, run, sys.stderr)
+    return history.state == "completed"
+
+
+def _describe(job: Job) -> str:
+    placement = job.placement
+    ranks, nodes = placement.ranks, placement.nodes
+    gpus = 0 if placement.local else placement.gpus_per_node * nodes
+    counts = [f"{n or 'no'} {noun}{'s' * (n != 1)}" for n, noun in ((ranks, "rank"), (nodes, "node"), (gpus, "GPU"))]
+    return f"{counts[0]} on {counts[1]} with {counts[2]}, site {job.site.name}"

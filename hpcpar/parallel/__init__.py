@@ -1,0 +1,1 @@
+"""The three ways to split training. They do not import each other; `training.compose` joins them."""

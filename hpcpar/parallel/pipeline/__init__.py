@@ -1,0 +1,1 @@
+"""Pipeline parallelism: each stage holds consecutive layers of the model."""

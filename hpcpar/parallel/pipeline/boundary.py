@@ -1,0 +1,238 @@
+"""What crosses between two stages, which may have different numbers of ranks.
+
+Each forward message is announced by mail, so shapes may change from one micro-batch to the next. A tiled tensor goes
+from each sending tile to the receivers that it overlaps; a whole one goes to each receiver from a single sender.
+Gradients return along the same routes and are summed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch.utils._pytree import tree_map
+
+from hpcpar.config.errors import InputError
+from hpcpar.parallel.regions import Box, cut, extent_of, fits, memory_format, overlap, relative, resized, tile_box
+from hpcpar.runtime.group import Transfer
+from hpcpar.runtime.mail import Mail
+
+_PLAIN_VALUES = (int, float, complex, str, slice, type(None), torch.Size, torch.dtype, torch.device)
+
+
+class Tiles(Protocol):
+    """How a tiled stage packs and unpacks its tensors."""
+
+    def wrap(self, local: torch.Tensor, dims: Sequence[int], extent: Sequence[int]) -> torch.Tensor: ...
+
+    def unwrap(self, tensor: torch.Tensor) -> tuple[torch.Tensor, tuple[int, ...]]: ...
+
+
+class Side(NamedTuple):
+    ranks: Sequence[int]
+    grid: tuple[int, ...]  # () for a stage that is not tiled
+
+
+@dataclass(frozen=True)
+class _Label:
+    """Stands for a tensor in an announcement."""
+
+    number: int
+    shape: tuple[int, ...]  # global
+    dims: tuple[int, ...]  # along which the senders hold tiles
+    dtype: torch.dtype
+    channels_last: bool
+    needs_gradient: bool
+
+    @property
+    def extent(self) -> tuple[int, ...]:
+        return tuple(self.shape[dim] for dim in self.dims)
+
+    def wire(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A view in the order of its memory, so that neither end has to transpose."""
+        return tensor.movedim(1, -1) if self.channels_last else tensor
+
+    def empty(self, extent: Sequence[int], device: torch.device) -> torch.Tensor:
+        formats = {4: torch.channels_last, 5: torch.channels_last_3d}
+        order = formats[len(self.shape)] if self.channels_last else torch.contiguous_format
+        return torch.empty(resized(self.shape, self.dims, extent), dtype=self.dtype, device=device, memory_format=order)
+
+
+@dataclass
+class Crossing:
+    """One tensor of one micro-batch, at this rank's end."""
+
+    label: _Label
+    routes: list[tuple[int, Box]]  # a peer's rank, and the part of `tensor` that it gets or gives
+    tensor: torch.Tensor | None  # the receiver lets go of it once it is in use
+    gradient: torch.Tensor | None = None
+    returned: list[torch.Tensor] = field(default_factory=list)
+
+    def transfers(self, tensor: torch.Tensor) -> list[Transfer]:
+        return [(peer, self.label.wire(cut(tensor, self.label.dims, box))) for peer, box in self.routes]
+
+
+class Boundary:
+    def __init__(
+        self, senders: Side, receivers: Side, rank: int, tiles: Tiles | None, mail: Mail, device: torch.device
+    ) -> None:
+        self._senders = senders
+        self._receivers = receivers
+        self._rank = rank
+        self._tiles = tiles
+        self._mail = mail
+        self._device = device
+        self._anchor = torch.empty(0, requires_grad=True)
+
+    # The sending stage.
+
+    def announce(self, values: Any) -> tuple[list[Crossing], list[Transfer]]:
+        """Describe a stage's outputs to the next stage, and return what must then be sent."""
+        crossings: dict[int, Crossing] = {}
+
+        def label(value: Any) -> Any:
+            if not isinstance(value, torch.Tensor):
+                return _require_plain(value)
+            if id(value) not in crossings:
+                local, dims = self._tiles.unwrap(value) if self._tiles else (value, ())
+                last = memory_format(local) != torch.contiguous_format
+                new = _Label(len(crossings), tuple(value.shape), dims, local.dtype, last, local.requires_grad)
+                crossings[id(value)] = Crossing(new, self._routes(new), local)
+            return crossings[id(value)].label
+
+        self._mail.send(tree_map(label, values), self._pen_pals(self._senders, self._receivers))
+        sent = list(crossings.values())
+        return sent, [transfer for c in sent if c.tensor is not None for transfer in c.transfers(c.tensor.detach())]
+
+    def expect_gradients(self, crossings: list[Crossing]) -> list[Transfer]:
+        receives = []
+        for crossing in crossings:
+            if crossing.label.needs_gradient:
+                for peer, box in crossing.routes:
+                    crossing.returned.append(crossing.label.empty(extent_of(box), self._device))
+                    receives.append((peer, crossing.label.wire(crossing.returned[-1])))
+        return receives
+
+    def await_gradients(self) -> list[bool]:
+        """Which tensors the loss depends on. The others have no gradient, which to an optimiser differs from zero."""
+        return self._mail.receive(self._informant(self._senders, self._receivers))
+
+    def backward(self, crossings: list[Crossing], used: list[bool]) -> None:
+        tensors, gradients = [], []
+        for crossing, is_used in zip(crossings, used, strict=True):
+            if is_used and (tensor := crossing.tensor) is not None:
+                if [part.shape for part in crossing.returned] == [tensor.shape]:
+                    gradient = crossing.returned[0]
+                else:
+                    gradient = torch.zeros_like(tensor)
+                    for (_, box), part in zip(crossing.routes, crossing.returned, strict=True):
+                        cut(gradient, crossing.label.dims, box).add_(part)
+                tensors.append(tensor)
+                gradients.append(gradient)
+        if tensors:
+            torch.autograd.backward(tensors, gradients)
+
+    # The receiving stage.
+
+    def await_announcement(self) -> tuple[Any, list[Crossing], list[Transfer]]:
+        """The next micro-batch's announcement, its tensors as yet unfilled, and the receives that fill them."""
+        announcement = self._mail.receive(self._informant(self._receivers, self._senders))
+        crossings: dict[int, Crossing] = {}
+
+        def prepare(value: Any) -> None:
+            if isinstance(value, _Label) and value.number not in crossings:
+                box = self._box(value, self._receivers, self._rank)
+                crossings[value.number] = Crossing(
+                    value, self._routes(value), value.empty(extent_of(box), self._device)
+                )
+
+        tree_map(prepare, announcement)
+        due = list(crossings.values())
+        return announcement, due, [transfer for c in due if c.tensor is not None for transfer in c.transfers(c.tensor)]
+
+    def unpack(self, announcement: Any, crossings: list[Crossing]) -> Any:
+        """The previous stage's outputs, once they have arrived."""
+        tensors = []
+        for crossing in crossings:
+            label = crossing.label
+            tensor = _Arrival.apply(self._anchor, crossing) if label.needs_gradient else crossing.tensor
+            crossing.tensor = None
+            if self._tiles and self._stays_tiled(label):
+                tensor = self._tiles.wrap(tensor, label.dims, label.extent)  # type: ignore[arg-type]
+            tensors.append(tensor)
+
+        def restore(value: Any) -> Any:
+            if isinstance(value, torch.device) and value.type == self._device.type:
+                return self._device
+            return tensors[value.number] if isinstance(value, _Label) else value
+
+        return tree_map(restore, announcement)
+
+    def return_gradients(self, crossings: list[Crossing]) -> list[Transfer]:
+        self._mail.send([c.gradient is not None for c in crossings], self._pen_pals(self._receivers, self._senders))
+        sends = []
+        for crossing in crossings:
+            if crossing.label.needs_gradient:
+                gradient = crossing.gradient
+                if gradient is None:  # the other end has already posted its receive
+                    box = self._box(crossing.label, self._receivers, self._rank)
+                    gradient = crossing.label.empty(extent_of(box), self._device).zero_()
+                sends += crossing.transfers(gradient)
+        return sends
+
+    # Who talks to whom.
+
+    def _stays_tiled(self, label: _Label) -> bool:
+        return bool(label.dims) and fits(label.extent, self._receivers.grid)
+
+    def _box(self, label: _Label, side: Side, rank: int) -> Box:
+        tiled = bool(label.dims) if side is self._senders else self._stays_tiled(label)
+        if tiled:
+            return tile_box(label.extent, side.grid, side.ranks.index(rank))
+        return tuple((0, length) for length in label.extent)
+
+    def _routes(self, label: _Label) -> list[tuple[int, Box]]:
+        sending = self._rank in self._senders.ranks
+        ours, theirs = (self._senders, self._receivers) if sending else (self._receivers, self._senders)
+        if not label.dims:
+            return [
+                (peer, ()) for peer in (self._pen_pals(ours, theirs) if sending else [self._informant(ours, theirs)])
+            ]
+        mine = self._box(label, ours, self._rank)
+        overlaps = ((peer, overlap(mine, self._box(label, theirs, peer))) for peer in theirs.ranks)
+        return [(peer, relative(box, mine)) for peer, box in overlaps if box]
+
+    def _informant(self, ours: Side, theirs: Side) -> int:
+        """The one rank of the other stage that tells this one what all of them know."""
+        return theirs.ranks[ours.ranks.index(self._rank) % len(theirs.ranks)]
+
+    def _pen_pals(self, ours: Side, theirs: Side) -> Sequence[int]:
+        """The ranks of the other stage whose informant this one is."""
+        return theirs.ranks[ours.ranks.index(self._rank) :: len(ours.ranks)]
+
+
+class _Arrival(torch.autograd.Function):
+    """Starts a stage's graph at a received tensor. Unlike a leaf, the tensor may then be changed in place."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: torch.Tensor, crossing: Crossing) -> torch.Tensor | None:
+        ctx.crossing = crossing
+        ctx.set_materialize_grads(False)
+        return crossing.tensor
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor | None) -> tuple[None, None]:
+        ctx.crossing.gradient = gradient
+        return None, None
+
+
+def _require_plain(value: Any) -> Any:
+    if not isinstance(value, _PLAIN_VALUES):
+        raise InputError(
+            f"A {type(value).__name__} would have to cross between stages, and any gradient through it would be lost. "
+            "Cut where only tensors, numbers, tuples, lists and dicts cross.",
+            "parallel.pipeline.split",
+        )
+    return value

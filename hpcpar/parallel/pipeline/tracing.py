@@ -1,0 +1,104 @@
+"""Turns a model into a graph of its layers, without changing it.
+
+As little as possible is traced: a layer stays a call of the user's own module, with its hooks and its control flow.
+Tracing freezes `self.training`, so there is one graph for each mode.
+"""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+import torch
+from torch import fx, nn
+
+from hpcpar.config.errors import InputError
+
+PREFIX = "model."  # of every name in a graph
+
+
+class Holder(nn.Module):
+    """The root of the graphs. Tracing stores its constants here, and calls the model with its default arguments."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, inputs: Any) -> Any:
+        return self.model(inputs)
+
+
+def trace(holder: Holder, cuts: Collection[str]) -> dict[bool, fx.Graph]:
+    """The graphs for training (True) and evaluation. They look inside a module only if a cut may have to lie there."""
+    model = holder.model
+    needed = {".".join(name.split(".")[:depth]) for name in cuts for depth in range(name.count(".") + 1)} | {""}
+    half = sum(parameter.numel() for parameter in model.parameters()) / 2
+    large = {name for name, module in model.named_modules() if sum(p.numel() for p in module.parameters()) > half}
+    was_training = model.training
+    try:
+        if not cuts:
+            try:
+                return _graphs(holder, needed | large)
+            except InputError:
+                pass
+        return _graphs(holder, needed)
+    finally:
+        model.train(was_training)
+
+
+def _graphs(holder: Holder, opened: set[str]) -> dict[bool, fx.Graph]:
+    graphs = {}
+    for training in (True, False):
+        holder.model.train(training)
+        tracer = _Tracer(opened)
+        attributes = [(module, dict(vars(module))) for module in holder.model.modules()]
+        randomness = _random_state()
+        try:
+            graphs[training] = tracer.trace(holder)
+            if _random_state() != randomness:
+                raise ValueError("it draws random numbers that do not depend on its input, which would be drawn once")
+            for module, before in attributes:
+                if changed := [key for key, value in vars(module).items() if before.get(key) is not value]:
+                    raise ValueError(f"it sets self.{changed[0]}, which would be set once")
+        except Exception as error:
+            for module, before in attributes:
+                vars(module).clear()
+                vars(module).update(before)
+            raise InputError(
+                f"The forward of {type(holder.model).__name__} cannot be split into stages: {error}. Move that code "
+                "into a submodule, which then runs as it is, or give the model as an nn.Sequential.",
+                "parallel.pipeline",
+            ) from None
+    return graphs
+
+
+def _random_state() -> tuple[Any, ...]:
+    return torch.get_rng_state().numpy().tobytes(), random.getstate(), repr(np.random.get_state())
+
+
+class _Tracer(fx.Tracer):
+    proxy_buffer_attributes = True
+
+    def __init__(self, opened: set[str]) -> None:
+        super().__init__()
+        self._opened = {f"{PREFIX}{name}".rstrip(".") for name in opened}
+
+    def call_module(self, m: nn.Module, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self._call(m, self.path_of_module(m), forward, args, kwargs)
+
+    def _call(self, module: nn.Module, name: str, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        hooked = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks
+        if type(module).forward is nn.Sequential.forward and not hooked and len(args) == 1:
+            # By position, not through fx, which would give a module that appears twice the same name both times.
+            value = args[0]
+            for key, child in module._modules.items():
+                if child is not None:
+                    value = self._call(child, f"{name}.{key}", child.forward, (value,), {})
+            return value
+        if hooked and f"{name}." == PREFIX:
+            raise ValueError("it has hooks of its own")
+        if name in self._opened and not hooked and not self.is_leaf_module(module, name):
+            return forward(*args, **kwargs)
+        return self.create_proxy("call_module", name, args, kwargs)

@@ -1,0 +1,70 @@
+"""The plug point that keeps replicas together, and its usual variant: summing gradients."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import torch
+
+from hpcpar.parallel.replicas.flat import Flat, by_type
+from hpcpar.runtime.group import Group
+
+Buffers = Callable[[], list[torch.Tensor]]  # asked anew each time, since a module may replace a buffer
+
+
+class Sync(Protocol):
+    def after_backward(self) -> None: ...
+
+    def after_step(self, samples: int) -> None:
+        """`samples` is how many this replica took."""
+
+    def after_epoch(self) -> None:
+        """Leave every replica with the same model, to be validated and saved."""
+
+
+class GradientSum:
+    """Sums gradients over the ranks that hold the same stage: its tiles, and its replicas.
+
+    Each loss is already weighted by its part of the global batch, so the sum is the gradient of the mean.
+    """
+
+    def __init__(self, parameters: Sequence[torch.Tensor], buffers: Buffers, group: Group) -> None:
+        self._group = group
+        self._buffers = buffers
+        trained = [parameter for parameter in parameters if parameter.requires_grad and group.size > 1]
+        # The spare elements count the ranks on which each parameter has a gradient.
+        self._flats = [Flat(kind, spare=len(kind)) for kind in by_type(trained)]
+
+    @torch.no_grad()
+    def after_backward(self) -> None:
+        for flat in self._flats:
+            complete = self._fill(flat)
+            self._group.wait_for_all(flat.buffer.device)
+            self._group.all_reduce(flat.buffer)
+            # An optimiser skips a parameter without a gradient, but would decay one whose gradient is zero.
+            used = [True] * len(flat.views) if complete else flat.spare.ne(0).tolist()
+            for parameter, view, is_used in zip(flat.tensors, flat.views, used, strict=True):
+                parameter.grad = view if is_used else None
+
+    def after_step(self, samples: int) -> None:
+        pass
+
+    def after_epoch(self) -> None:
+        self._group.broadcast(self._buffers())
+
+    def _fill(self, flat: Flat) -> bool:
+        """Copy the gradients in, and return whether every parameter has one."""
+        with self._group.clock.section("comm"):
+            views, gradients = [], []
+            flat.spare.fill_(1)
+            for index, (parameter, view) in enumerate(zip(flat.tensors, flat.views, strict=True)):
+                if (gradient := parameter.grad) is None:
+                    view.zero_()
+                    flat.spare[index] = 0
+                else:
+                    views.append(view)
+                    gradients.append(gradient.to_dense() if gradient.is_sparse else gradient)
+            if views:
+                torch._foreach_copy_(views, gradients)
+        return len(views) == len(flat.views)

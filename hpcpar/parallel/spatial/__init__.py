@@ -1,0 +1,1 @@
+"""Spatial parallelism: each rank holds one tile of every feature map."""

@@ -1,0 +1,128 @@
+"""The two ways in which tiles talk, each with its backward pass: fetching a rectangle, and summing over tiles.
+
+Every tile must make the same calls in the same order. Autograd then undoes them in the same order too.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.autograd.function import once_differentiable
+
+from hpcpar.parallel.regions import cut, extent_of, memory_format, resized, tile_spans
+from hpcpar.parallel.spatial.routes import Routes, Wants, plan_routes
+from hpcpar.parallel.spatial.tensor import TiledTensor
+from hpcpar.runtime.group import Group
+
+
+def fetch(
+    x: TiledTensor,
+    wants: Wants,
+    fill: float = 0.0,
+    wrap: bool = False,
+    then: Callable[[torch.Tensor], torch.Tensor] | None = None,
+) -> torch.Tensor:
+    """This tile's rectangle of the global tensor, with `fill` beyond its edges; or what `then` makes of it.
+
+    Where `then` saves the rectangle for its backward pass, only the halos are kept: the tile itself is usually saved
+    already, by the layer before, and a second copy would throw away half of the memory that tiling gains.
+    """
+    tiling, local = x.tiling, x.local
+    if wants == tuple(map(tile_spans, x.extent, tiling.grid)):
+        return then(local) if then else local
+    routes = plan_routes(x.extent, tiling.grid, tiling.group.index, wants, wrap)
+    assembly = _Assembly(routes, x.dims, tiling.group, fill)
+    rectangle: torch.Tensor = _Fetch.apply(local, assembly)
+    halos, assembly.halos = assembly.halos, []
+    if then is None:
+        return rectangle
+
+    identity, tile, version = id(rectangle), local.detach(), local._version
+
+    def unpack(saved: Any) -> torch.Tensor:
+        if isinstance(saved, torch.Tensor):
+            return saved
+        if tile._version != version:
+            raise RuntimeError("A tensor that is needed for the backward pass was modified by an in-place operation.")
+        return assembly.assemble(tile, halos)
+
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: None if id(t) == identity else t.detach(), unpack):
+        return then(rectangle)
+
+
+def gather(x: torch.Tensor) -> torch.Tensor:
+    """The whole tensor, on every tile."""
+    if not isinstance(x, TiledTensor):
+        return x
+    return fetch(x, tuple(((0, length),) * parts for length, parts in zip(x.extent, x.tiling.grid, strict=True)))
+
+
+def sum_over_tiles(partial: torch.Tensor, group: Group) -> torch.Tensor:
+    return _Sum.apply(partial, group)
+
+
+@dataclass
+class _Assembly:
+    routes: Routes
+    dims: tuple[int, ...]
+    group: Group
+    fill: float
+    halos: list[torch.Tensor] = field(default_factory=list)
+
+    def assemble(self, tile: torch.Tensor, halos: list[torch.Tensor]) -> torch.Tensor:
+        shape = resized(tile.shape, self.dims, self.routes.extent)
+        result = torch.empty(shape, dtype=tile.dtype, device=tile.device, memory_format=memory_format(tile))
+        for box in self.routes.outside:
+            cut(result, self.dims, box).fill_(self.fill)
+        for source, target in self.routes.kept:
+            cut(result, self.dims, target).copy_(cut(tile, self.dims, source))
+        for (_, target), halo in zip(self.routes.receives, halos, strict=True):
+            cut(result, self.dims, target).copy_(halo)
+        return result
+
+    def exchange(self, tensor: torch.Tensor, backward: bool) -> list[torch.Tensor]:
+        """Send parts of `tensor` along the routes, or against them, and return what arrives."""
+        sends, receives = self.routes.sends, self.routes.receives
+        if backward:
+            sends, receives = receives, sends
+        ranks = self.group.ranks
+        arrivals = [
+            (ranks[at], tensor.new_empty(resized(tensor.shape, self.dims, extent_of(box)))) for at, box in receives
+        ]
+        self.group.exchange([(ranks[at], cut(tensor, self.dims, box)) for at, box in sends], arrivals)
+        return [arrival for _, arrival in arrivals]
+
+
+class _Fetch(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tile: torch.Tensor, assembly: _Assembly) -> torch.Tensor:
+        ctx.assembly, ctx.shape, ctx.format = assembly, tile.shape, memory_format(tile)
+        assembly.halos = assembly.exchange(tile, backward=False)
+        return assembly.assemble(tile, assembly.halos)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        routes, dims = ctx.assembly.routes, ctx.assembly.dims
+        returned = ctx.assembly.exchange(gradient, backward=True)
+        result = torch.empty(ctx.shape, dtype=gradient.dtype, device=gradient.device, memory_format=ctx.format).zero_()
+        for source, target in routes.kept:
+            cut(result, dims, source).add_(cut(gradient, dims, target))
+        for (_, source), halo in zip(routes.sends, returned, strict=True):
+            cut(result, dims, source).add_(halo)
+        return result, None
+
+
+class _Sum(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, partial: torch.Tensor, group: Group) -> torch.Tensor:
+        ctx.group = group
+        return group.all_reduce(partial.clone(memory_format=torch.contiguous_format))
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return ctx.group.all_reduce(gradient.clone(memory_format=torch.contiguous_format)), None

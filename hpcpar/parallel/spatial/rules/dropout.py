@@ -1,0 +1,31 @@
+"""Dropout. A mask over positions differs between tiles; a mask over channels or samples must not."""
+
+from __future__ import annotations
+
+import torch
+from torch.nn import functional as F
+
+from hpcpar.parallel.spatial.rules.arguments import every_rank, require_image
+from hpcpar.parallel.spatial.tensor import Operation, TiledTensor, rule
+
+
+@rule(F.dropout)
+def _dropout(
+    operation: Operation, input: TiledTensor, p: float = 0.5, training: bool = True, inplace: bool = False
+) -> torch.Tensor:
+    if not training or p == 0:
+        return input
+    mask = torch.empty_like(input.local).bernoulli_(1 - p, generator=input.tiling.generator).div_(1 - p or 1)
+    return input.mul_(input.like(mask)) if inplace else input * input.like(mask)
+
+
+@rule(*every_rank("dropout{}d"))
+def _channel_dropout(
+    operation: Operation, input: TiledTensor, p: float = 0.5, training: bool = True, inplace: bool = False
+) -> torch.Tensor:
+    require_image(operation, input)
+    if not training or p == 0:
+        return input
+    # torch's own generator runs in step on all tiles, since they all draw the same shapes from it.
+    mask = operation(input.local.new_ones((*input.shape[:2], *[1] * len(input.dims))), p)
+    return input.mul_(mask) if inplace else input * mask

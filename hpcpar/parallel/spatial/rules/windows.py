@@ -1,0 +1,129 @@
+"""Convolutions and pools: each tile fetches the input under its own windows, and runs the operation without padding."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from hpcpar.parallel.regions import Span, fits, tile_spans
+from hpcpar.parallel.spatial.halo import fetch, gather
+from hpcpar.parallel.spatial.rules.arguments import every_rank, per_axis, require_image
+from hpcpar.parallel.spatial.tensor import Operation, TiledTensor, UntileableError, rule
+
+Sizes = int | Sequence[int]
+
+
+@dataclass(frozen=True)
+class Window:
+    """A sliding window along one axis."""
+
+    kernel: int
+    stride: int
+    dilation: int
+    before: int  # padding
+    after: int
+    ceil_mode: bool = False
+
+    @property
+    def reach(self) -> int:
+        return self.dilation * (self.kernel - 1) + 1
+
+    def positions(self, length: int) -> int:
+        room = length + self.before + self.after - self.reach
+        count = (room + (self.stride - 1) * self.ceil_mode) // self.stride + 1
+        # With ceil_mode, torch drops a last window that would start in the padding.
+        return count - (self.ceil_mode and (count - 1) * self.stride >= length + self.before)
+
+    def under(self, outputs: Span) -> Span:
+        """The input that a span of the output depends on."""
+        return outputs[0] * self.stride - self.before, (outputs[1] - 1) * self.stride - self.before + self.reach
+
+
+def _windows(axes: int, kernel: Sizes, stride: Sizes, dilation: Sizes, padding: Sizes, ceil_mode: bool) -> list[Window]:
+    sizes = (per_axis(size, axes) for size in (kernel, stride, dilation, padding))
+    return [Window(k, s, d, p, p, ceil_mode) for k, s, d, p in zip(*sizes, strict=True)]
+
+
+def _slide(
+    x: TiledTensor, windows: list[Window], fill: float, unpadded: Callable[[torch.Tensor], torch.Tensor]
+) -> TiledTensor | None:
+    """None if the output would be smaller than the grid."""
+    extent = [window.positions(length) for window, length in zip(windows, x.extent, strict=True)]
+    if not fits(extent, x.tiling.grid):
+        return None
+    wants = tuple(
+        tuple(map(window.under, tile_spans(length, parts)))
+        for window, length, parts in zip(windows, extent, x.tiling.grid, strict=True)
+    )
+    return x.like(fetch(x, wants, fill, then=unpadded), extent)
+
+
+@rule(*every_rank("conv{}d"))
+def _convolution(
+    operation: Operation,
+    input: TiledTensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Sizes | str = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+) -> Any:
+    axes = len(require_image(operation, input, weight, bias).dims)
+    windows = _windows(axes, weight.shape[2:], stride, dilation, 0 if isinstance(padding, str) else padding, False)
+    if padding == "same":
+        windows = [Window(w.kernel, w.stride, w.dilation, (w.reach - 1) // 2, w.reach // 2) for w in windows]
+    result = _slide(input, windows, 0.0, lambda x: operation(x, weight, bias, stride, 0, dilation, groups))
+    return operation(gather(input), weight, bias, stride, padding, dilation, groups) if result is None else result
+
+
+@rule(*every_rank("max_pool{}d"), torch.max_pool2d, torch.max_pool3d)
+def _max_pool(
+    operation: Operation,
+    input: TiledTensor,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Sizes = 0,
+    dilation: Sizes = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Any:
+    if return_indices:
+        raise UntileableError("A max pool that returns indices")
+    stride = stride or kernel_size
+    windows = _windows(len(require_image(operation, input).dims), kernel_size, stride, dilation, padding, ceil_mode)
+    result = _slide(input, windows, -math.inf, lambda x: operation(x, kernel_size, stride, 0, dilation))
+    return operation(gather(input), kernel_size, stride, padding, dilation, ceil_mode) if result is None else result
+
+
+@rule(*every_rank("avg_pool{}d"))
+def _average_pool(
+    operation: Operation,
+    input: TiledTensor,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Sizes = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Any:
+    stride = stride or kernel_size
+    windows = _windows(len(require_image(operation, input).dims), kernel_size, stride, 1, padding, ceil_mode)
+    result = _slide(input, windows, 0.0, lambda x: operation(x, kernel_size, stride, 0, False, True, divisor_override))
+    if result is None:
+        return operation(gather(input), kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override)
+    if divisor_override:
+        return result
+    # Every window was divided by its full size, but at the image's edge torch divides by the part that counts.
+    for dim, window, length, count in zip(input.dims, windows, input.extent, result.extent, strict=True):
+        low, high = (-window.before, length + window.after) if count_include_pad else (0, length)
+        first, last = window.under((0, count))
+        if first < low or last > high:
+            starts = torch.arange(count, device=result.device) * window.stride - window.before
+            counted = (starts + window.kernel).clamp(max=high) - starts.clamp(min=low)
+            result = result * (window.kernel / counted.to(result.dtype)).view(-1, *[1] * (-dim - 1))  # type: ignore[assignment]
+    return result

@@ -1,0 +1,141 @@
+"""Shows a run as it goes: a bar on a terminal, plain lines in a log, and a summary at the end."""
+
+from __future__ import annotations
+
+import math
+import time
+from typing import TextIO
+
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.table import Table
+
+from hpcpar.results.history import History
+from hpcpar.results.run_directory import RunDirectory
+from hpcpar.results.tables import Row
+
+_LINE_EVERY = 30.0  # seconds between lines about steps, in a log
+_MOST_ROWS = 12  # of a table in the summary
+_LOG_WIDTH = 160
+
+_EPOCH_COLUMNS = {
+    "train_loss": ("train loss", "{:.4f}"),
+    "train_accuracy": ("train acc", "{:.2%}"),
+    "val_loss": ("val loss", "{:.4f}"),
+    "val_accuracy": ("val acc", "{:.2%}"),
+    "seconds": ("seconds", "{:.1f}"),
+    "samples_per_second": ("samples/s", "{:,.1f}"),
+}
+
+
+class Display:
+    def __init__(self, stream: TextIO) -> None:
+        terminal = stream.isatty()
+        self._console = Console(
+            file=stream, markup=False, emoji=False, highlight=False, width=None if terminal else _LOG_WIDTH
+        )
+        columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
+        self._bar = Progress(*columns, console=self._console, transient=True, auto_refresh=False, disable=not terminal)
+        self._task = self._bar.add_task("", total=None)
+        self._attempts = self._epochs = self._steps = 0
+        self._announced = False
+        self._last_line = time.monotonic()
+
+    def say(self, text: str) -> None:
+        self._console.print(text, soft_wrap=True)
+
+    def update(self, history: History) -> None:
+        """Show what is new in the history."""
+        attributes = history.attributes
+        if history.length("attempts") > self._attempts:
+            self._attempts, self._epochs, self._steps = history.length("attempts"), 0, 0
+            self.say("Starting the ranks." if self._attempts == 1 else f"Starting again: attempt {self._attempts}.")
+        if "steps_per_epoch" not in attributes:
+            return
+        if not self._announced:
+            self._announced, self._last_line = True, time.monotonic()
+            self.say(attributes["setup"])
+        for row in history.rows("epochs", self._epochs):
+            self._epochs += 1
+            self._last_line = time.monotonic()
+            figures = "  ".join(f"{_EPOCH_COLUMNS[key][0]} {_cell(row, key)}" for key in _applying([row]))
+            self.say(f"epoch {self._epochs}/{attributes['epochs']}  {figures}")
+        if history.length("steps") > self._steps:
+            self._steps = history.length("steps")
+            self._show_step(
+                history.rows("steps", self._steps - 1)[0], attributes["epochs"], attributes["steps_per_epoch"]
+            )
+
+    def _show_step(self, row: Row, epochs: int, steps_per_epoch: int) -> None:
+        text, total = f"epoch {row['epoch'] + 1}/{epochs}  loss {row['loss']:.4f}", epochs * steps_per_epoch
+        if not self._bar.disable:
+            self._bar.update(self._task, description=text, completed=self._steps, total=total)
+            self._bar.start()
+            self._bar.refresh()
+        elif time.monotonic() - self._last_line > _LINE_EVERY:
+            self._last_line = time.monotonic()
+            self.say(f"{text}  step {self._steps}/{total}")
+
+    def close(self) -> None:
+        if self._bar.live.is_started:
+            self._bar.stop()
+
+    def summarize(self, history: History, run: RunDirectory | None) -> None:
+        self.update(history)
+        self.close()
+        if epochs := history.rows("epochs")[-_MOST_ROWS:]:
+            self._console.print(_epoch_table(epochs))
+            last = [row for row in history.rows("ranks") if row["epoch"] == epochs[-1]["epoch"]]
+            if len(last) > 1:
+                self._console.print(_rank_table(last))
+        for row in history.rows("test"):
+            accuracy = "" if math.isnan(row["accuracy"]) else f"  accuracy {row['accuracy']:.2%}"
+            self.say(f"test  loss {row['loss']:.4f}{accuracy}  on {row['samples']} samples")
+        if run and history.state == "completed":
+            self.say(f"Completed. Metrics: {run.metrics}\n           Weights: {run.model}")
+
+
+def report_failure(history: History, run: RunDirectory, stream: TextIO) -> None:
+    if history.state != "completed":
+        print(history.attributes["error"].rstrip(), file=stream)
+        print(f"The run ended as {history.state}. Logs: {run.logs}", file=stream, flush=True)
+
+
+def _applying(rows: list[Row]) -> list[str]:
+    return [key for key in _EPOCH_COLUMNS if not all(math.isnan(row[key]) for row in rows)]
+
+
+def _cell(row: Row, key: str) -> str:
+    return _EPOCH_COLUMNS[key][1].format(row[key])
+
+
+def _table(headings: list[str], rows: list[list[str]], caption: str | None = None) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, caption=caption, collapse_padding=True)
+    for heading in headings:
+        table.add_column(heading, justify="right")
+    for row in rows:
+        table.add_row(*row)
+    return table
+
+
+def _epoch_table(rows: list[Row]) -> Table:
+    keys = _applying(rows)
+    return _table(
+        ["epoch", *(_EPOCH_COLUMNS[key][0] for key in keys)],
+        [[str(row["epoch"] + 1), *(_cell(row, key) for key in keys)] for row in rows],
+    )
+
+
+def _rank_table(rows: list[Row]) -> Table:
+    plain, timed = ["rank", "replica", "stage", "tile", "batch_size"], ["compute", "comm", "idle", "data"]
+    cells = [
+        [
+            *(str(row[key]) for key in plain),
+            *(f"{row[f'{key}_seconds']:.2f}s" for key in timed),
+            f"{row['peak_memory_bytes'] / 2**20:,.0f}",
+        ]
+        for row in rows[:_MOST_ROWS]
+    ]
+    caption = f"the first {_MOST_ROWS} of {len(rows)} ranks" if len(rows) > _MOST_ROWS else None
+    return _table([*plain[:-1], "batch", *timed, "MiB"], cells, caption)

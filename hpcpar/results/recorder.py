@@ -1,0 +1,78 @@
+"""Writes a run's results: each record to the journal at once, and `metrics.h5` at intervals.
+
+HDF5 files that are updated in place do not survive SIGKILL, and SWMR does not work on NFS. So `metrics.h5` is always
+written whole under another name and then renamed, which also lets it be read at any time.
+"""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+import h5py
+import numpy as np
+
+from hpcpar.results.atomic import replacing
+from hpcpar.results.history import History
+from hpcpar.results.journal import Journal, Record
+from hpcpar.results.run_directory import RunDirectory
+from hpcpar.results.tables import FORMAT_VERSION, TABLES, Row
+
+_PUBLISH_EVERY = 2.0  # seconds, or longer where publishing would otherwise take over
+_PUBLISH_SHARE = 0.02  # this part of the time
+
+
+class Recorder:
+    def __init__(self, run: RunDirectory) -> None:
+        self.history = History()
+        self._run = run
+        self._journal = Journal(run.journal)
+        self.history.apply(self._journal.read_new())
+        self._unpublished = False
+        self._next_publication = 0.0
+
+    def describe(self, **values: Any) -> None:
+        self._write({"kind": "attributes", "values": values})
+
+    def add_rows(self, table: str, rows: list[Row]) -> None:
+        if rows:
+            self._write({"kind": "rows", "table": table, "rows": rows}, durable=table == "epochs")
+
+    def start_attempt(self, slurm_job_id: str, world_size: int) -> None:
+        attempt = {"slurm_job_id": slurm_job_id, "world_size": world_size, "started": time.time()}
+        self._write({"kind": "start", "attempt": attempt}, durable=True)
+        self.publish()
+
+    def end(self, state: str, reason: str, error: str = "") -> None:
+        self._write({"kind": "end", "state": state, "reason": reason, "error": error, "time": time.time()}, True)
+        self.publish()
+
+    def publish_if_due(self) -> None:
+        if self._unpublished and time.monotonic() >= self._next_publication:
+            self.publish()
+
+    def publish(self) -> None:
+        started = time.monotonic()
+        # No locking: some cluster file systems have no flock, and no one else can know this file's name yet.
+        with replacing(self._run.metrics) as temporary, h5py.File(temporary, "w", locking=False) as file:
+            file.attrs["format_version"] = FORMAT_VERSION
+            for name, value in self.history.attributes.items():
+                file.attrs[name] = _storable(value) if isinstance(value, str) else value
+            for table, columns in TABLES.items():
+                group = file.create_group(table, track_order=True)
+                for name, column in columns.items():
+                    dtype = h5py.string_dtype() if column.kind is str else np.dtype(column.kind)
+                    dataset = group.create_dataset(name, data=np.array(self.history.columns[table][name], dtype))
+                    dataset.attrs["units"] = column.units
+        self._unpublished = False
+        self._next_publication = started + max(_PUBLISH_EVERY, (time.monotonic() - started) / _PUBLISH_SHARE)
+
+    def _write(self, record: Record, durable: bool = False) -> None:
+        self._journal.append([record], durable)
+        self.history.apply([record])
+        self._unpublished = True
+
+
+def _storable(text: str) -> str:
+    """HDF5 text is UTF-8 without NULs; a traceback may be neither."""
+    return text.replace("\0", "\\0").encode(errors="backslashreplace").decode()

@@ -1,0 +1,73 @@
+"""The tables of `metrics.h5`: their columns, types and units. docs/results.md says what each means."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+FORMAT_VERSION = 1
+
+Row = dict[str, Any]
+
+
+class Column(NamedTuple):
+    kind: type
+    units: str = ""
+
+    @property
+    def missing(self) -> Any:
+        """What stands where a value does not apply. Whole-number columns always apply."""
+        return "" if self.kind is str else math.nan
+
+
+_INDEX, _TEXT, _NUMBER = Column(int), Column(str), Column(float)
+_SAMPLES, _BYTES = Column(int, "samples"), Column(int, "bytes")
+_SECONDS, _FRACTION = Column(float, "s"), Column(float, "fraction")
+_MOMENT = Column(float, "s since 1970-01-01 UTC")
+
+TABLES: dict[str, dict[str, Column]] = {
+    "steps": {
+        "step": _INDEX,
+        "epoch": _INDEX,
+        "loss": _NUMBER,
+        "lr": _NUMBER,
+        "samples": _SAMPLES,
+        "seconds": _SECONDS,
+    },
+    "epochs": {
+        "epoch": _INDEX,
+        "train_loss": _NUMBER,
+        "train_accuracy": _FRACTION,
+        "val_loss": _NUMBER,
+        "val_accuracy": _FRACTION,
+        "seconds": _SECONDS,
+        "samples_per_second": Column(float, "samples/s"),
+    },
+    "ranks": {
+        "rank": _INDEX,
+        "epoch": _INDEX,
+        "host": _TEXT,
+        "device": _TEXT,
+        "gpu": _NUMBER,
+        "threads": _INDEX,
+        "replica": _INDEX,
+        "stage": _INDEX,
+        "tile": _INDEX,
+        "batch_size": _SAMPLES,
+        "compute_seconds": _SECONDS,
+        "comm_seconds": _SECONDS,
+        "idle_seconds": _SECONDS,
+        "data_seconds": _SECONDS,
+        "bytes_sent": _BYTES,
+        "cpu_percent": Column(float, "% of one core"),
+        "peak_memory_bytes": _BYTES,
+    },
+    "test": {"loss": _NUMBER, "accuracy": _FRACTION, "samples": _SAMPLES},
+    "attempts": {
+        "slurm_job_id": _TEXT,
+        "world_size": _INDEX,
+        "started": _MOMENT,
+        "ended": _MOMENT,
+        "reason": _TEXT,
+    },
+}

@@ -1,0 +1,76 @@
+"""Where a rank's time goes.
+
+Sections nest, and each moment counts for the innermost one only: a halo exchange inside a forward pass is `comm`.
+A GPU runs behind the host, so there the moments are events in its stream, and are read once it has passed them.
+"""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Literal
+
+import torch
+
+Section = Literal["compute", "comm", "idle", "data"]
+SECTIONS: tuple[Section, ...] = ("compute", "comm", "idle", "data")
+
+
+class Clock:
+    def __init__(self, device: torch.device, slowdown: float = 1.0) -> None:
+        self.bytes_sent = 0
+        self._on_gpu = device.type == "cuda"
+        self._slowdown = slowdown
+        self._seconds = dict.fromkeys(SECTIONS, 0.0)
+        self._section: Section | None = None
+        self._since = self._now()
+        self._unread: deque[tuple[Section, Any, Any]] = deque()
+
+    @contextmanager
+    def section(self, section: Section) -> Iterator[None]:
+        outer = self._section
+        self._enter(section)
+        try:
+            yield
+        finally:
+            self._enter(outer)
+
+    @contextmanager
+    def computing(self) -> Iterator[None]:
+        """A `compute` section, stretched by `faults.slowdown`."""
+        with self.section("compute"):
+            before = self.seconds()["compute"] if self._slowdown > 1 else None
+            yield
+            if before is not None:
+                time.sleep((self.seconds()["compute"] - before) * (self._slowdown - 1))
+
+    def seconds(self) -> dict[Section, float]:
+        """The totals so far. On a GPU this waits for the work that is queued."""
+        self._enter(self._section)
+        if self._on_gpu:
+            self._since.synchronize()
+            self._read_events()
+        return dict(self._seconds)
+
+    def _now(self) -> Any:
+        if not self._on_gpu:
+            return time.perf_counter()
+        event = torch.cuda.Event(enable_timing=True)
+        event.record()
+        return event
+
+    def _enter(self, section: Section | None) -> None:
+        now = self._now()
+        if self._section and self._on_gpu:
+            self._unread.append((self._section, self._since, now))
+            self._read_events()
+        elif self._section:
+            self._seconds[self._section] += now - self._since
+        self._section, self._since = section, now
+
+    def _read_events(self) -> None:
+        while self._unread and self._unread[0][2].query():
+            section, start, end = self._unread.popleft()
+            self._seconds[section] += start.elapsed_time(end) / 1000

@@ -1,0 +1,63 @@
+"""Binds a rank to its device."""
+
+from __future__ import annotations
+
+import math
+import os
+from dataclasses import dataclass
+
+import torch
+
+from hpcpar.config.placement import Placement
+from hpcpar.runtime.errors import RunError
+from hpcpar.runtime.gpus import Gpu, choose_gpu, unstack_rocm_masks, visible_gpus
+
+
+@dataclass(frozen=True)
+class Binding:
+    device: torch.device
+    gpu: Gpu | None = None  # the one that the rank was mapped to, even if it trains on the CPU
+    shared: bool = False  # whether other ranks are meant to use the same GPU
+    hardware: str = ""  # tells GPUs apart whatever the masks call them
+
+    @property
+    def backend(self) -> str:
+        """NCCL refuses two ranks on one GPU."""
+        return "nccl" if self.device.type == "cuda" and not self.shared else "gloo"
+
+
+def bind(wanted: str, placement: Placement, local_rank: int) -> Binding:
+    """Choose this rank's device, given `train.device`, and make it the current one."""
+    cpu, ranks_per_gpu = torch.device("cpu"), placement.ranks_per_gpu
+    if not ranks_per_gpu:
+        return Binding(cpu)
+    visible = visible_gpus(os.environ)
+    if wanted == "cpu":
+        mapped = visible and not placement.local
+        return Binding(cpu, choose_gpu(visible or [], local_rank, ranks_per_gpu) if mapped else None)
+
+    if torch.version.hip:
+        unstack_rocm_masks(os.environ)
+    if not torch.cuda.is_available():
+        if placement.local and wanted == "auto" and not visible:
+            return Binding(cpu)
+        raise RunError(_unusable(visible))
+    count = torch.cuda.device_count()
+    if placement.local:
+        ranks_per_gpu = max(ranks_per_gpu, math.ceil(placement.ranks / count))
+    gpu = choose_gpu((visible or [str(index) for index in range(count)])[:count], local_rank, ranks_per_gpu)
+    device = torch.device("cuda", gpu.index)
+    torch.cuda.set_device(device)
+    # The slices of a MIG device can share its UUID.
+    hardware = gpu.name if gpu.name.startswith("MIG-") else str(torch.cuda.get_device_properties(device).uuid)
+    return Binding(device, gpu, ranks_per_gpu > 1, hardware)
+
+
+def _unusable(visible: list[str] | None) -> str:
+    built_for = torch.version.hip or torch.version.cuda
+    build = f"built for {'ROCm' if torch.version.hip else 'CUDA'} {built_for}" if built_for else "built without GPUs"
+    given = f"was given GPU {','.join(visible)}" if visible else "is meant to run on GPUs"
+    return (
+        f"This job {given}, but PyTorch {torch.__version__} ({build}) cannot use a GPU here. Load a PyTorch that "
+        "matches the node, or set train.device to cpu (and resources.gpus_per_rank to 0, to stop paying for GPUs)."
+    )

@@ -1,0 +1,118 @@
+"""Ranks that talk to each other. Every tensor that torch.distributed moves passes here, timed and counted."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from hpcpar.runtime.clock import Clock
+
+Transfer = tuple[int, torch.Tensor]  # a peer's rank in the job, and what to send it or where to put what it sends
+
+
+@dataclass
+class Exchange:
+    """Transfers under way. It keeps their buffers alive."""
+
+    receiving: list[Any]
+    sending: list[Any]
+    copies: list[tuple[torch.Tensor, torch.Tensor]]
+    buffers: list[torch.Tensor]
+
+    def receive(self) -> None:
+        while self.receiving:
+            self.receiving.pop().wait()
+        while self.copies:
+            target, buffer = self.copies.pop()
+            target.copy_(buffer)
+
+    def finish(self) -> None:
+        self.receive()
+        while self.sending:
+            self.sending.pop().wait()
+
+
+class Group:
+    def __init__(self, ranks: Sequence[int], rank: int, handle: dist.ProcessGroup | None, clock: Clock) -> None:
+        """Without a `handle` nothing is sent: the rank is alone, or is only rehearsing on the meta device."""
+        self.ranks = list(ranks)
+        self.index = self.ranks.index(rank)
+        self.size = len(self.ranks)
+        self.clock = clock
+        self._handle = handle
+        self._on_host = handle is not None and dist.get_backend(handle) == "gloo"
+
+    def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Sum a contiguous tensor in place."""
+        if self._handle:
+            with self.clock.section("comm"):
+                dist.all_reduce(tensor, group=self._handle)
+            self.clock.bytes_sent += 2 * tensor.nbytes * (self.size - 1) // self.size  # as a ring sends
+        return tensor
+
+    def all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Every rank's tensor, stacked in the order of ranks."""
+        if not self._handle:
+            return tensor.unsqueeze(0)
+        with self.clock.section("comm"):
+            wire = self._wire(tensor)
+            stacked = wire.new_empty((self.size, *wire.shape))
+            dist.all_gather(list(stacked.unbind()), wire, group=self._handle)
+        self.clock.bytes_sent += tensor.nbytes * (self.size - 1)
+        return stacked.to(tensor.device)
+
+    def broadcast(self, tensors: Sequence[torch.Tensor]) -> None:
+        """Overwrite tensors with those of the group's first rank. They travel as bytes, whatever their types."""
+        if not self._handle:
+            return
+        with self.clock.section("comm"), torch.no_grad():
+            for tensor in tensors:
+                if tensor.numel():
+                    wire = self._wire(tensor)
+                    dist.broadcast(wire.view(-1).view(torch.uint8), self.ranks[0], group=self._handle)
+                    if wire is not tensor:
+                        tensor.copy_(wire)
+
+    def wait_for_all(self, device: torch.device) -> None:
+        """A barrier whose time counts as idle, so that the collective after it shows its own cost."""
+        if self._handle:
+            with self.clock.section("idle"):
+                dist.all_reduce(torch.zeros(1, device="cpu" if self._on_host else device), group=self._handle)
+
+    def start_exchange(self, sends: Sequence[Transfer], receives: Sequence[Transfer]) -> Exchange:
+        """Post all transfers as one batch: on NCCL, a send that is posted alone may block the receive behind it.
+
+        There are no tags, so two ranks must list what passes between them in the same order.
+        """
+        outgoing = [self._wire(tensor) for _, tensor in sends]
+        incoming = [self._landing(tensor) for _, tensor in receives]
+        operations = [
+            dist.P2POp(operation, buffer, peer, self._handle)
+            for operation, transfers, buffers in ((dist.irecv, receives, incoming), (dist.isend, sends, outgoing))
+            for (peer, _), buffer in zip(transfers, buffers, strict=True)
+        ]
+        works = dist.batch_isend_irecv(operations) if operations else []
+        self.clock.bytes_sent += sum(buffer.nbytes for buffer in outgoing)
+        copies = [
+            (target, buffer) for (_, target), buffer in zip(receives, incoming, strict=True) if buffer is not target
+        ]
+        # gloo returns a handle for each transfer; NCCL may return one for them all.
+        return Exchange(works[: len(receives)], works[len(receives) :], copies, outgoing)
+
+    def exchange(self, sends: Sequence[Transfer], receives: Sequence[Transfer]) -> None:
+        if self._handle and (sends or receives):
+            with self.clock.section("comm"):
+                self.start_exchange(sends, receives).finish()
+
+    def _wire(self, tensor: torch.Tensor) -> torch.Tensor:
+        """gloo cannot send from a GPU's memory."""
+        return (tensor.cpu() if self._on_host else tensor).contiguous()
+
+    def _landing(self, tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.is_contiguous() and (tensor.is_cpu or not self._on_host):
+            return tensor
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu" if self._on_host else tensor.device)

@@ -1,0 +1,32 @@
+"""MPI, through mpi4py. It starts only when averaging asks for it, never at import: loader workers would abort on it."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from hpcpar.runtime.errors import RunError
+
+if TYPE_CHECKING:
+    from mpi4py.MPI import Intracomm
+
+MISMATCH = (
+    "The launcher does not match the MPI library. In the site file, set `mpi: pmix` for Open MPI or `mpi: pmi2` for "
+    "MPICH (`srun --mpi=list` shows the choices), or set `launcher` to that library's own mpirun. "
+    "MPI4PY_LIBMPI chooses the library."
+)
+
+
+def start_mpi(rank: int, size: int) -> Intracomm:
+    """Return a communicator over all ranks, numbered as we number them."""
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        raise RunError(
+            f"Averaging needs MPI, which cannot be loaded: {error}\n"
+            "Load your centre's MPI module in the site's setup lines, or install one with `pip install mpich`."
+        ) from None
+    # Under the wrong launcher every process is alone in its world, and would train without ever averaging.
+    if (found := MPI.COMM_WORLD.Get_size()) != size:
+        library = " ".join(MPI.Get_library_version().strip("\0").splitlines()[0].split(",")[0].split())
+        raise RunError(f"The MPI world has size {found}, but the job has {size} ranks ({library}). {MISMATCH}")
+    return MPI.Intracomm(MPI.COMM_WORLD.Split(0, rank))

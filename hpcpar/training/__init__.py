@@ -1,0 +1,1 @@
+"""What each rank runs: the parts are composed, and one loop drives them."""

@@ -1,0 +1,121 @@
+"""Builds the model, the loss and the optimiser that an experiment names."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from hpcpar.config import imports
+from hpcpar.config.errors import InputError
+from hpcpar.config.experiment import Experiment, Loss, Optimizer
+from hpcpar.data.own import seed_everything
+from hpcpar.data.splits import Split, open_splits
+from hpcpar.models import catalog
+
+Criterion = Callable[[Any, Any], torch.Tensor]
+
+_LOSSES = {"cross_entropy": nn.CrossEntropyLoss, "mse": nn.MSELoss, "nll": nn.NLLLoss}
+_OPTIMIZERS = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
+_SGD_RATE = 0.01  # torch's own default barely trains
+
+
+def open_data(experiment: Experiment) -> dict[str, Split]:
+    imports.enter(experiment.workdir)
+    return open_splits(experiment.data, experiment.seed, catalog.takes_only_rgb(experiment.model.name))
+
+
+def first_sample(split: Split) -> tuple[Any, Any]:
+    return split.read(np.arange(1), epoch=0)
+
+
+def build_model(experiment: Experiment, train: Split, example: Any, dtype: torch.dtype) -> nn.Module:
+    """Exactly what the factory returns under the experiment's seed, then cast."""
+    name, arguments = experiment.model.name, experiment.model.args
+    if imports.is_import_path(name):
+        factory = imports.resolve(name, "model")
+    else:
+        if not isinstance(example, torch.Tensor):
+            raise InputError("A built-in model takes one tensor as its input. Name a model of your own.", "model.name")
+        factory, fitted = catalog.look_up(name, tuple(example.shape[1:]))
+        if not arguments.get("weights"):  # pretrained weights fix every size
+            arguments = {**fitted, **arguments}
+            if "num_classes" not in arguments:
+                arguments["num_classes"] = _classes(train)
+    torch.manual_seed(experiment.seed)
+    seed_everything(experiment.seed)
+    model = imports.call(factory, "model", **arguments)
+    if not isinstance(model, nn.Module):
+        raise InputError(f"{name} returned a {type(model).__name__}. Return a torch.nn.Module.", "model.name")
+    if any(map(nn.parameter.is_lazy, model.parameters())):
+        with torch.no_grad():
+            model.eval()(example.float() if example.is_floating_point() else example)
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise InputError(f"{name} has no parameters to train.", "model.name")
+    return model.double() if dtype == torch.float64 else model.float()
+
+
+def _classes(train: Split) -> int:
+    if (classes := train.source.classes()) is None:
+        raise InputError("The data does not say how many outputs the model needs. Add num_classes.", "model.args")
+    return classes
+
+
+def build_criterion(loss: Loss) -> Criterion:
+    """A function of outputs and targets that returns their mean loss."""
+    arguments = dict(loss.args)
+    criterion: Any
+    if loss.name in _LOSSES:
+        if isinstance(arguments.get("weight"), list):
+            arguments["weight"] = torch.tensor(arguments["weight"], dtype=torch.float64)
+        criterion = imports.call(_LOSSES[loss.name], "loss", **arguments)
+    else:
+        named = imports.resolve(loss.name, "loss")
+        is_the_loss = imports.mismatch(named, **arguments) and not imports.mismatch(named, 0, 0, **arguments)
+        if is_the_loss and not isinstance(named, type):
+            criterion = partial(named, **arguments)
+        else:
+            criterion = imports.call(named, "loss", **arguments)
+    if not callable(criterion):
+        raise InputError(
+            f"{loss.name} returned a {type(criterion).__name__}. Return a function or a module.", "loss.name"
+        )
+    if getattr(criterion, "reduction", arguments.get("reduction")) in ("sum", "none"):
+        raise InputError("The loss must be a mean over the batch. Use reduction: mean.", "loss.args.reduction")
+    if isinstance(criterion, nn.Module) and any(parameter.requires_grad for parameter in criterion.parameters()):
+        raise InputError(
+            "The loss has parameters, which would not train. Freeze them, or move them into the model.", "loss"
+        )
+    return criterion
+
+
+def build_optimizer(optimizer: Optimizer, parameters: list[torch.Tensor], fusable: bool) -> torch.optim.Optimizer:
+    # torch refuses an empty list, and a stage may have nothing to train.
+    trained = [parameter for parameter in parameters if parameter.requires_grad] or [nn.Parameter(torch.zeros(1))]
+    arguments = dict(optimizer.args)
+    if optimizer.lr is not None:
+        if "lr" in arguments:
+            raise InputError("The learning rate is set twice. Keep optimizer.lr.", "optimizer.args.lr")
+        arguments["lr"] = optimizer.lr
+    factory: Callable[..., Any]
+    if optimizer.name in _OPTIMIZERS:
+        factory = _OPTIMIZERS[optimizer.name]
+        if optimizer.name == "sgd":
+            arguments.setdefault("lr", _SGD_RATE)
+        if fusable and not arguments.keys() & {"fused", "foreach", "differentiable", "dampening"}:
+            arguments["fused"] = True
+    else:
+        factory = imports.resolve(optimizer.name, "optimizer")
+    result = imports.call(factory, "optimizer", trained, **arguments)
+    if not isinstance(result, torch.optim.Optimizer):
+        message = f"{optimizer.name} returned a {type(result).__name__}. Return a torch.optim.Optimizer."
+        raise InputError(message, "optimizer.name")
+    if optimizer.name == "sgd" and arguments.get("fused") and arguments.get("momentum"):
+        # Fused SGD fails if one parameter gets its first gradient after another. Starting from zero changes no step.
+        for parameter in trained:
+            result.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+    return result

@@ -1,0 +1,118 @@
+"""The program that every rank runs: `python -m hpcpar.training.rank CONTACT_FILE`.
+
+torch is imported late. The supervisor should hear from a rank before anything slow or fragile happens, huge pages must
+be asked for first, and on Cray systems MPI must be loaded first.
+"""
+
+from __future__ import annotations
+
+import faulthandler
+import gc
+import json
+import os
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from hpcpar.config.errors import InputError
+from hpcpar.config.experiment import Experiment, read_experiment
+from hpcpar.config.layout import Layout
+from hpcpar.config.placement import Placement
+from hpcpar.results.run_directory import RunDirectory
+from hpcpar.runtime import mpi
+from hpcpar.runtime.channel import Channel
+from hpcpar.runtime.errors import RunError
+from hpcpar.runtime.identity import Identity, identify
+
+# An error raised in one of these is most likely another rank's death, felt through a collective.
+_COLLECTIVES = ("torch/distributed/", "hpcpar/runtime/group.py")
+
+
+def main(contact_file: Path) -> None:
+    contact, run = json.loads(contact_file.read_text()), RunDirectory(contact_file.parent)
+    try:
+        identity = identify(os.environ)
+        channel = Channel(contact, identity.rank)
+    except RunError as error:
+        sys.exit(str(error))
+    try:
+        _log_to(run.rank_log(identity.rank))
+        _train(run, contact, identity, channel)
+    except (InputError, RunError) as error:
+        print(error, file=sys.stderr)
+        channel.fail(str(error), echo=False)
+    except BaseException as error:
+        traceback.print_exc()
+        innermost = traceback.extract_tb(error.__traceback__)[-1].filename
+        channel.fail(traceback.format_exc(), echo=any(part in innermost for part in _COLLECTIVES))
+    channel.send("done")
+
+
+def _log_to(path: Path) -> None:
+    """Each rank's output goes to a file of its own, so that the job's log holds one account of the run."""
+    with path.open("ab") as log:
+        for stream in (1, 2):
+            os.dup2(log.fileno(), stream)
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    faulthandler.enable()
+
+
+def _train(run: RunDirectory, contact: dict[str, Any], identity: Identity, channel: Channel) -> None:
+    experiment, placement = read_experiment(run.experiment)[0], Placement(**contact["placement"])
+    rank, size = identity.rank, placement.ranks
+    if identity.started not in (None, size):
+        raise RunError(
+            f"The launcher started {identity.started} ranks, but the job has {size}. "
+            "In the site's launcher command, write {ranks} for their number."
+        )
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(identity.local_rank), WORLD_SIZE=str(size))  # for users' code
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages: page faults dominate large tensors on a CPU
+    communicator = _start_mpi(experiment, rank, size, channel)
+
+    with _importing():
+        import torch._dynamo  # noqa: F401  (the first optimiser would import it)
+
+        from hpcpar.runtime.clock import Clock
+        from hpcpar.runtime.device import bind
+        from hpcpar.runtime.world import World, rendezvous
+        from hpcpar.training.compose import compose
+        from hpcpar.training.weights import collect_weights, save_weights
+
+    layout = Layout.of(experiment.parallel)
+    binding = bind(experiment.train.device, placement, identity.local_rank)
+    clock = Clock(binding.device, experiment.faults.slowdown.get(layout.role(rank).replica, 1.0))
+    world = World(rendezvous(channel, contact["address"], rank), rank, size, binding, clock, communicator)
+    world.set_threads(placement.cpus_per_rank, experiment.data.workers)
+    trainer = compose(experiment, world, channel.send)
+    trainer.run()
+    if (weights := collect_weights(trainer.holding, layout, world)) is not None:
+        save_weights(weights, run.model)
+    world.close()
+
+
+@contextmanager
+def _importing() -> Iterator[None]:
+    """torch makes very many objects that live for ever. Collecting among them slows the import, and later the exit."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def _start_mpi(experiment: Experiment, rank: int, size: int, channel: Channel) -> Any:
+    if not experiment.parallel.needs_mpi:
+        return None
+    # An MPI library that cannot reach its launcher aborts the process, which leaves no exception to report.
+    channel.send("hint", text=f"It was starting MPI. {mpi.MISMATCH}")
+    communicator = mpi.start_mpi(rank, size)
+    channel.send("hint", text="")
+    return communicator
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,151 @@
+"""What a rank tells the supervisor: the rows of `metrics.h5`, or its parts of them."""
+
+from __future__ import annotations
+
+import math
+import platform
+import resource
+import socket
+import sys
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from hpcpar.config.experiment import Experiment
+from hpcpar.config.layout import Layout
+from hpcpar.results.tables import Row
+from hpcpar.runtime.errors import RunError
+from hpcpar.runtime.world import World
+from hpcpar.training.objective import Tally
+
+Send = Callable[..., None]  # takes the kind of a message, and its content as keywords
+
+_SEND_EVERY = 0.5  # seconds; reading a loss makes the host wait for the GPU, so steps are sent in batches
+
+
+class Reporter:
+    def __init__(self, send: Send, world: World, layout: Layout) -> None:
+        self._send = send
+        self._world = world
+        self._layout = layout
+        self._role = layout.role(world.rank)
+        self._step = 0
+        self._unsent: list[Row] = []
+        self._training_seconds = 0.0
+        self.start_epoch()
+
+    def describe(self, experiment: Experiment, cuts: list[str], channels_last: bool, steps_per_epoch: int) -> None:
+        if self._world.rank == 0:
+            values = {
+                "setup": _in_words(experiment, self._layout, cuts, self._world),
+                "epochs": experiment.train.epochs,
+                "steps_per_epoch": steps_per_epoch,
+                "cuts": ", ".join(cuts),
+                "backend": self._world.binding.backend,
+                "channels_last": channels_last,
+                "torch_version": str(torch.__version__),
+                "python_version": platform.python_version(),
+            }
+            self._send("attributes", values=values)
+
+    def start_epoch(self) -> None:
+        clock = self._world.clock
+        self._world.everyone.wait_for_all(self._world.device)  # or one rank's slow start would count against another
+        self._before = clock.seconds(), clock.bytes_sent, time.process_time()
+        self._epoch_started = self._step_started = self._last_sent = time.perf_counter()
+
+    def step(self, epoch: int, loss: Any, lr: Any, samples: int) -> None:
+        now = time.perf_counter()
+        self._unsent.append(
+            {
+                "step": self._step,
+                "epoch": epoch,
+                "loss": loss,
+                "lr": math.nan if lr is None else float(lr),
+                "samples": 0 if self._role.tile else samples,
+                "seconds": now - self._step_started,
+            }
+        )
+        self._step += 1
+        self._step_started = now
+        if now - self._last_sent > _SEND_EVERY:
+            self._send_steps()
+
+    def end_training(self, epoch: int, shares: Sequence[int]) -> None:
+        """Report this rank's epoch, up to but without validation."""
+        self._send_steps()
+        world, (seconds_before, bytes_before, cpu_before) = self._world, self._before
+        world.everyone.wait_for_all(world.device)
+        seconds = world.clock.seconds()
+        self._training_seconds = time.perf_counter() - self._epoch_started
+        row = {
+            "rank": world.rank,
+            "epoch": epoch,
+            "host": socket.gethostname(),
+            "device": str(world.device),
+            "gpu": world.binding.gpu.number if world.binding.gpu else math.nan,
+            "threads": torch.get_num_threads(),
+            **vars(self._role),
+            "batch_size": shares[self._role.replica],
+            **{f"{section}_seconds": total - seconds_before[section] for section, total in seconds.items()},
+            "bytes_sent": world.clock.bytes_sent - bytes_before,
+            "cpu_percent": 100 * (time.process_time() - cpu_before) / self._training_seconds,
+            "peak_memory_bytes": _peak_memory(world.device),
+        }
+        self._send("rows", table="ranks", rows=[row])
+
+    def end_epoch(self, epoch: int, samples: int, trained: Tally, validated: Tally) -> None:
+        (train_loss, train_accuracy), (val_loss, val_accuracy) = self._means(trained), self._means(validated)
+        row = {
+            "epoch": epoch,
+            "train_loss": train_loss,
+            "train_accuracy": train_accuracy,
+            "val_loss": val_loss,
+            "val_accuracy": val_accuracy,
+            "seconds": time.perf_counter() - self._epoch_started,
+            "samples_per_second": samples / self._training_seconds,
+        }
+        if self._world.rank == 0:
+            self._send("rows", table="epochs", rows=[row])
+
+    def tested(self, samples: int, tally: Tally) -> None:
+        loss, accuracy = self._means(tally)
+        if self._world.rank == 0:
+            self._send("rows", table="test", rows=[{"loss": loss, "accuracy": accuracy, "samples": samples}])
+
+    def _means(self, tally: Tally) -> tuple[float, float]:
+        return Tally.means(self._world.everyone.all_reduce(tally.sums()))
+
+    def _send_steps(self) -> None:
+        rows, self._unsent = [{**row, "loss": float(row["loss"])} for row in self._unsent], []
+        self._last_sent = time.perf_counter()
+        if rows:
+            self._send("rows", table="steps", rows=rows)
+        for row in rows:
+            if not math.isfinite(row["loss"]):
+                raise RunError(
+                    f"The loss is {row['loss']} at step {row['step']}, so training has diverged. "
+                    "Lower optimizer.lr, or look for bad values in the data."
+                )
+
+
+def _peak_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def _in_words(experiment: Experiment, layout: Layout, cuts: list[str], world: World) -> str:
+    parallel, binding = experiment.parallel, world.binding
+    where = "CPU" if binding.device.type == "cpu" else "shared GPUs" if binding.shared else "GPU"
+    parts = [f"{layout.size} ranks on {where} with {binding.backend}" if layout.size > 1 else f"1 rank on {where}"]
+    if layout.replicas > 1:
+        sync = "MPI averaging" if parallel.averaging else "dynamic batch sizes" if parallel.dbs else "summed gradients"
+        parts.append(f"{layout.replicas} replicas with {sync}")
+    if cuts:
+        parts.append(f"{layout.stages} stages, cut before {', '.join(cuts)}")
+    if tiled := ["x".join(map(str, grid)) for grid in layout.grids if grid]:
+        parts.append(f"tiles {', '.join(tiled)}")
+    return f"Training: {'; '.join(parts)}."

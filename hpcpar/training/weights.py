@@ -1,0 +1,35 @@
+"""`model.pt`: the first replica's stages, joined into one state_dict that the unmodified model loads."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from hpcpar.config.layout import Layout
+from hpcpar.results.atomic import replacing
+from hpcpar.runtime.mail import Mail
+from hpcpar.runtime.world import World
+from hpcpar.training.stages import Holding
+
+
+def collect_weights(holding: Holding, layout: Layout, world: World) -> dict[str, Any] | None:
+    """The whole state_dict on rank 0, and None on the others."""
+    mail = Mail(world.everyone)
+    senders = [layout.stage_ranks(0, stage)[0] for stage in range(1, layout.stages)]
+    if world.rank in senders:
+        mail.send(holding.state(), [0])
+        mail.flush()
+    if world.rank:
+        return None
+    state = holding.model.state_dict()  # for its order, and for the versions that modules note in it
+    state.update(holding.state())
+    for sender in senders:
+        state.update(mail.receive(sender))
+    return state
+
+
+def save_weights(state: dict[str, Any], path: Path) -> None:
+    with replacing(path) as temporary, temporary.open("wb") as file:
+        torch.save(state, file)

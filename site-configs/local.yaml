@@ -1,0 +1,3 @@
+# This machine, in the foreground, without Slurm. `--local` is short for `--site local`.
+name: local
+launcher: local
