@@ -1,4 +1,4 @@
-"""Finds on the login node the mistakes that only torch can see. It asks a process of its own, `training.check`."""
+"""Finds on the login node the mistakes that only torch can see. It asks a process of its own, `training.checker`."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def check(experiment: Experiment, shrink: bool = False) -> dict[str, Any]:
     with tempfile.TemporaryDirectory(prefix="hpcpar-check-") as name:
         question, answer, log = (Path(name, file) for file in ("experiment.yaml", "answer.json", "check.log"))
         question.write_text(experiment.to_yaml(), encoding="utf-8")
-        command = [sys.executable, "-m", "hpcpar.training.check", str(question), str(answer), *["--shrink"] * shrink]
+        command = [sys.executable, "-m", "hpcpar.training.checker", str(question), str(answer), *["--shrink"] * shrink]
         with log.open("wb") as output:
             environment = {"OMP_NUM_THREADS": "2", **os.environ}  # a login node is shared
             subprocess.run(command, cwd=name, env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
@@ -30,7 +30,7 @@ def check(experiment: Experiment, shrink: bool = False) -> dict[str, Any]:
             raise InputError(f"The check before submission crashed.{tail(log)}\n{_WAY_OUT}")
         findings: dict[str, Any] = json.loads(answer.read_text())
     if crash := findings.get("crash"):
-        raise InputError(f"Building this failed. {_WAY_OUT}\n{crash['traceback']}", crash["key"])
+        raise InputError(f"Building this failed. {_WAY_OUT}\n{crash['traceback'].rstrip()}", crash["key"])
     if findings["problems"]:
         raise InputError.of(Problem(**problem) for problem in findings["problems"])
     return findings

@@ -1,18 +1,10 @@
-"""The check before submission: `python -m hpcpar.training.check EXPERIMENT ANSWER [--shrink]`.
-
-It builds all that the ranks would, and runs a split layout on the meta device. `launch.preflight` reads its answer.
-"""
+"""The check before submission. It builds all that the ranks would, and runs a tiled layout on the meta device."""
 
 from __future__ import annotations
 
-import gc
-import json
-import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,7 +12,7 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from hpcpar.config.errors import InputError
-from hpcpar.config.experiment import Experiment, read_experiment
+from hpcpar.config.experiment import Experiment
 from hpcpar.config.layout import Layout
 from hpcpar.data.splits import Split
 from hpcpar.parallel.spatial.halo import gather
@@ -37,7 +29,7 @@ _META = torch.device("meta")
 _SMALL_SIDES = (128, 256, 512)  # tried in turn for a dry run
 
 
-class _CrashError(Exception):
+class CrashError(Exception):
     """The user's own code raised; the argument is the key that names it."""
 
 
@@ -48,7 +40,7 @@ def _building(key: str) -> Iterator[None]:
     except InputError:
         raise
     except Exception as error:
-        raise _CrashError(key) from error
+        raise CrashError(key) from error
 
 
 def check(experiment: Experiment, shrink: bool = False) -> tuple[int, ...] | None:
@@ -106,22 +98,3 @@ def _small_size(experiment: Experiment, train: Split, inputs: Any, precision: Pr
             _check_layout(experiment, model, precision.place(smaller), precision)
             return size
     return None
-
-
-def main(question: str, answer: str, *flags: str) -> None:
-    findings: dict[str, Any] = {"problems": [], "size": None}
-    try:
-        findings["size"] = check(read_experiment(Path(question))[0], "--shrink" in flags)
-    except InputError as error:
-        findings["problems"] = [asdict(problem) for problem in error.problems]
-    except _CrashError as error:
-        findings["crash"] = {
-            "key": str(error),
-            "traceback": "".join(traceback.format_exception(error.__cause__)).rstrip(),
-        }
-    Path(answer).write_text(json.dumps(findings))
-    gc.freeze()  # spares the user a second of collecting torch's objects at exit
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])

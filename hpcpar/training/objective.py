@@ -51,13 +51,13 @@ class Objective:
         self._criterion: Any = criterion
         self._precision = precision
         self._by_labels = type(criterion) in _LABEL_LOSSES and _are_labels(example)
-        self._ignored: Any = getattr(criterion, "ignore_index", None)
+        self._ignored = getattr(criterion, "ignore_index", None)
         if self._by_labels:
             self._criterion = copy.copy(criterion)
             self._criterion.reduction = "sum"
         # If not, the weight of a batch is its number of samples, which every rank knows without asking the others.
         self.weighs_labels = self._by_labels and (
-            labels_may_be_ignored or self._criterion.weight is not None or self._ignored >= 0
+            labels_may_be_ignored or self._criterion.weight is not None or self._criterion.ignore_index >= 0
         )
 
     def zero(self) -> torch.Tensor:

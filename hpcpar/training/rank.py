@@ -7,13 +7,10 @@ be asked for first, and on Cray systems MPI must be loaded first.
 from __future__ import annotations
 
 import faulthandler
-import gc
 import json
 import os
 import sys
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +23,7 @@ from hpcpar.runtime import mpi
 from hpcpar.runtime.channel import Channel
 from hpcpar.runtime.errors import RunError
 from hpcpar.runtime.identity import Identity, identify
+from hpcpar.runtime.startup import importing_torch
 
 # An error raised in one of these is most likely another rank's death, felt through a collective.
 _COLLECTIVES = ("torch/distributed/", "hpcpar/runtime/group.py")
@@ -69,12 +67,9 @@ def _train(run: RunDirectory, contact: dict[str, Any], identity: Identity, chann
             "In the site's launcher command, write {ranks} for their number."
         )
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(identity.local_rank), WORLD_SIZE=str(size))  # for users' code
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages: page faults dominate large tensors on a CPU
     communicator = _start_mpi(experiment, rank, size, channel)
 
-    with _importing():
-        import torch._dynamo  # noqa: F401  (the first optimiser would import it)
-
+    with importing_torch():
         from hpcpar.runtime.clock import Clock
         from hpcpar.runtime.device import bind
         from hpcpar.runtime.world import World, rendezvous
@@ -91,17 +86,6 @@ def _train(run: RunDirectory, contact: dict[str, Any], identity: Identity, chann
     if (weights := collect_weights(trainer.holding, layout, world)) is not None:
         save_weights(weights, run.model)
     world.close()
-
-
-@contextmanager
-def _importing() -> Iterator[None]:
-    """torch makes very many objects that live for ever. Collecting among them slows the import, and later the exit."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()
 
 
 def _start_mpi(experiment: Experiment, rank: int, size: int, channel: Channel) -> Any:

@@ -1,0 +1,73 @@
+import os
+import shutil
+import socket
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+pytest.register_assert_rewrite("support")
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+CLUSTER_SCRIPT = Path(__file__).parent / "slurm-cluster.sh"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-slurm", action="store_true", help="fail the tests that would skip for want of Slurm")
+
+
+@pytest.fixture(scope="session")
+def lacking(request):
+    """Call it with what is missing for a test on Slurm."""
+    return pytest.fail if request.config.getoption("--require-slurm") else pytest.skip
+
+
+@pytest.fixture(autouse=True)
+def _own_folder_and_path(tmp_path, monkeypatch):
+    """hpcpar enters an experiment's folder; each test starts in one of its own."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(Path(__file__).parent)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+
+
+@pytest.fixture(scope="session")
+def _cluster(lacking):
+    """A private four-node Slurm. Tests never submit to a cluster that they did not start."""
+    path = f"{os.environ['PATH']}:/usr/sbin"
+    if missing := [
+        name for name in ("slurmctld", "slurmd", "sbatch", "munged", "ss") if not shutil.which(name, path=path)
+    ]:
+        lacking(f"needs Slurm: {', '.join(missing)} not installed")
+    with tempfile.TemporaryDirectory(prefix="slurm-") as folder:  # short, for the sockets inside it
+        Path(folder).chmod(0o755)
+        environment = {**os.environ, "PORT": str(_free_ports(14)), "REQUEUE_S": "5"}
+        up = subprocess.run(["bash", CLUSTER_SCRIPT, "up", folder], env=environment, capture_output=True, text=True)
+        if up.returncode:
+            lacking(f"needs Slurm, which did not start: {up.stderr}")
+        try:
+            yield dict(word.split("=", 1) for word in up.stdout.split() if word != "export")
+        finally:
+            subprocess.run(["bash", CLUSTER_SCRIPT, "down", folder], env=environment, check=True)
+
+
+@pytest.fixture
+def cluster(_cluster, monkeypatch):
+    for name, value in _cluster.items():
+        monkeypatch.setenv(name, value)
+    yield
+    subprocess.run(["scancel", "--partition=main"], check=True)
+
+
+def _free_ports(count):
+    def is_free(port):
+        with socket.socket() as probe:
+            try:
+                probe.bind(("127.0.0.1", port))
+            except OSError:
+                return False
+        return True
+
+    return next(start for start in range(17000, 30000, 100) if all(map(is_free, range(start, start + count))))

@@ -1,0 +1,188 @@
+"""A user's own models, datasets, losses and optimisers. Experiments name them as `lab:name`."""
+
+import os
+import random
+import signal
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.data import Dataset
+
+
+class Images(Dataset):
+    num_classes = 4
+
+    def __init__(self, count=22, size=(19, 17), channels=3, seed=1, ignored=False):
+        generator = torch.Generator().manual_seed(seed)
+        self.labels = torch.randint(4, (count,), generator=generator)
+        self.images = torch.randn(count, channels, *size, generator=generator, dtype=torch.float64)
+        self.images[:, 0] += self.labels.view(-1, *[1] * len(size)) / 2
+        if ignored:
+            self.labels[[0, 1, 2, 9]] = -100
+
+    def __len__(self):
+        return len(self.labels)
+
+    def __getitem__(self, index):
+        return self.images[index], int(self.labels[index])
+
+
+class Augmented(Images):
+    """Draws from all three global generators, and changes its label with its image."""
+
+    def __getitem__(self, index):
+        image, label = super().__getitem__(index)
+        shift = random.randrange(4)
+        return image + shift + torch.randn(image.shape) * np.random.rand(), (label + shift) % 4
+
+
+class Unseeded(Images):
+    def __getitem__(self, index):
+        image, label = super().__getitem__(index)
+        return image + np.random.default_rng().normal(), label
+
+
+class OpenedHere(Images):
+    """Like a slide reader, it works only in the process that opened it."""
+
+    def __init__(self, **arguments):
+        super().__init__(**arguments)
+        self.pid, self.unpicklable = os.getpid(), lambda: None
+
+    def __getitem__(self, index):
+        assert self.pid == os.getpid()
+        return super().__getitem__(index)
+
+
+def small(norm=True, bias=False):
+    return nn.Sequential(
+        nn.Conv2d(3, 6, 3, padding=1, bias=bias),
+        nn.BatchNorm2d(6) if norm else nn.Identity(),
+        nn.ReLU(inplace=True),
+        nn.MaxPool2d(3, 2, 1),
+        nn.Conv2d(6, 8, 3, stride=2, padding=1),
+        nn.Tanh(),
+        nn.AdaptiveAvgPool2d(1),
+        nn.Flatten(),
+        nn.Linear(8, 4),
+    )
+
+
+class Branching(nn.Module):
+    """A long skip, functional layers, a size that crosses stages, a frozen layer and one that is never used."""
+
+    def __init__(self):
+        super().__init__()
+        self.first = nn.Conv2d(3, 4, 3, padding=1)
+        self.frozen = nn.Conv2d(4, 4, 1).requires_grad_(False)
+        self.second = nn.Conv2d(4, 4, 3, padding=1)
+        self.third = nn.Conv2d(4, 4, 3, padding=1)
+        self.unused = nn.Linear(2, 2)
+        self.scale = nn.Parameter(torch.ones(1))
+        self.head = nn.Linear(4, 4)
+
+    def forward(self, x, temperature=2):
+        count = x.size(0)
+        skip = torch.tanh(self.first(x))
+        x = F.gelu(self.second(self.frozen(skip)))
+        x = self.third(x) * self.scale + skip
+        x = F.adaptive_avg_pool2d(x, 1).view(count, -1)
+        return self.head(x if self.training else x * 2) / temperature
+
+
+class Detached(nn.Module):
+    """No gradient reaches the backbone, so weight decay must leave it alone."""
+
+    def __init__(self):
+        super().__init__()
+        self.backbone, self.neck, self.head = nn.Conv2d(3, 4, 3), nn.Identity(), nn.Linear(4, 4)
+
+    def forward(self, x):
+        return self.head(self.neck(self.backbone(x)).detach().mean((2, 3)))
+
+
+class Sometimes(nn.Module):
+    """One layer is used only by some samples, and so only by some replicas in some steps."""
+
+    def __init__(self):
+        super().__init__()
+        self.always, self.sometimes = nn.Linear(3, 4), nn.Linear(3, 4)
+
+    def forward(self, x):
+        x = x.mean((2, 3))
+        rare = x[:, :1] > 1.4
+        return self.always(x) + self.sometimes(x) * rare if rare.any() else self.always(x)
+
+
+class Viewing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.head = nn.Conv2d(3, 4, 3), nn.Linear(4 * 17 * 15, 4)
+
+    def forward(self, x):
+        return self.head(self.conv(x).view(len(x), -1))
+
+
+class Spectral(nn.Module):
+    def forward(self, x):
+        return torch.fft.fft2(x).real
+
+
+def spectral():
+    return nn.Sequential(nn.Conv2d(3, 3, 1), Spectral(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, 4))
+
+
+def with_dropout():
+    model = small()
+    return nn.Sequential(*model[:3], nn.Dropout(0.3), nn.Dropout2d(0.3), *model[3:8], nn.Dropout(0.5), model[8])
+
+
+class Saboteur(nn.Module):
+    """Goes wrong on one rank in its third step. Each rank notes its process id, and the culprit the moment."""
+
+    def __init__(self, how, folder, rank=1):
+        super().__init__()
+        self.body, self.how, self.folder, self.rank, self.calls = small(), how, Path(folder), rank, 0
+
+    def forward(self, x):
+        if not x.is_meta:
+            self.calls += 1
+            (self.folder / f"{os.getpid()}.pid").touch()
+            time.sleep(0.02)
+            if self.calls == 3 and int(os.environ["RANK"]) == self.rank:
+                (self.folder / "moment").write_text(str(time.time()))
+                if self.how == "raise":
+                    raise ValueError("the slide is upside down")
+                if self.how == "kill":
+                    os.kill(os.getpid(), signal.SIGKILL)
+        return self.body(x)
+
+
+def smooth_loss(smoothing):
+    return lambda outputs, targets: F.cross_entropy(outputs, targets, label_smoothing=smoothing)
+
+
+def squared_loss(outputs, targets):
+    return (outputs - F.one_hot(targets, 4)).pow(2).mean()
+
+
+def rmsprop(parameters, lr, alpha):
+    return torch.optim.RMSprop(parameters, lr=lr, alpha=alpha)
+
+
+def broken():
+    raise OSError("the weights are on another disk")
+
+
+def steep():
+    """Under a loss scale, fp16 gradients overflow in the early layers, and not in the last."""
+    model = small(norm=False)
+    with torch.no_grad():
+        model[8].weight *= 300
+        model[4].weight /= 100
+        model[4].bias /= 100
+    return model

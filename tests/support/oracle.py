@@ -1,0 +1,105 @@
+"""Training in plain PyTorch, in one process. Nothing here comes from hpcpar."""
+
+import copy
+from dataclasses import dataclass, field
+
+import torch
+import torchvision
+from torch.nn import functional as F
+
+from support import lab
+
+
+@dataclass
+class Outcome:
+    weights: dict
+    losses: list = field(default_factory=list)  # of each step
+    val_loss: float = 0.0  # after the last epoch
+    val_accuracy: float = 0.0
+
+
+def _build(component, *args, **extra):
+    return getattr(lab, component["name"].removeprefix("lab:"))(*args, **component.get("args", {}), **extra)
+
+
+def build_model(settings):
+    torch.manual_seed(settings["seed"])
+    model = settings["model"]
+    if model["name"].startswith("lab:"):
+        return _build(model).double()
+    return torchvision.models.get_model(model["name"], **{"num_classes": 4, **model.get("args", {})}).double()
+
+
+def _optimizer(settings, model):
+    chosen = settings["optimizer"]
+    if chosen["name"].startswith("lab:"):
+        return _build(chosen, model.parameters(), lr=chosen["lr"])
+    kind = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}[chosen["name"]]
+    return kind(model.parameters(), lr=chosen["lr"], **chosen.get("args", {}))
+
+
+def _step(model, optimizer, images, labels, criterion, microbatch):
+    """The loss is that of the whole batch; only BatchNorm can tell that it ran in micro-batches."""
+    optimizer.zero_grad()
+    loss = criterion(torch.cat([model(part.clone()) for part in images.split(microbatch)]), labels)
+    loss.backward()
+    optimizer.step()
+    return loss.item()
+
+
+def _validate(settings, model, criterion, losses):
+    data = _build(settings["data"]["val"])
+    with torch.no_grad():
+        outputs = model.eval()(data.images)
+    accuracy = float("nan")
+    if not data.labels.is_floating_point():
+        accuracy = (outputs.argmax(1) == data.labels)[data.labels >= 0].double().mean().item()
+    return Outcome(model.state_dict(), losses, criterion(outputs, data.labels).item(), accuracy)
+
+
+def train(settings, criterion=F.cross_entropy, microbatch=None, model=None):
+    model, data = model or build_model(settings), _build(settings["data"]["train"])
+    optimizer, batch, losses = _optimizer(settings, model), settings["train"]["batch_size"], []
+    for _ in range(settings["train"]["epochs"]):
+        for images, labels in zip(data.images.split(batch), data.labels.split(batch), strict=True):
+            losses.append(_step(model, optimizer, images, labels, criterion, microbatch or batch))
+    return _validate(settings, model, criterion, losses)
+
+
+def simulate_averaging(settings, microbatch=None):
+    """Replicas side by side, each with its own optimiser, averaged by the samples that each took in the round."""
+    data, batch = _build(settings["data"]["train"]), settings["train"]["batch_size"]
+    every, count = settings["parallel"]["averaging"]["every"], settings["parallel"]["replicas"]
+    first = build_model(settings)
+    models = [copy.deepcopy(first) for _ in range(count)]
+    optimizers, losses = [_optimizer(settings, model) for model in models], []
+    for _ in range(settings["train"]["epochs"]):
+        batches, taken = list(zip(data.images.split(batch), data.labels.split(batch), strict=True)), [0] * count
+        for step, (images, labels) in enumerate(batches, start=1):
+            losses.append(0.0)
+            for at, (x, y) in enumerate(zip(images.tensor_split(count), labels.tensor_split(count), strict=True)):
+                if len(y):
+                    loss = _step(models[at], optimizers[at], x, y, F.cross_entropy, microbatch or batch)
+                    losses[-1] += loss * len(y) / len(labels)
+                    taken[at] += len(y)
+            if step == len(batches) or (every != "epoch" and step % every == 0):
+                _average(models, taken)
+                taken = [0] * count
+    return _validate(settings, models[0], F.cross_entropy, losses)
+
+
+def _average(models, taken):
+    for tensors in zip(*(model.state_dict().values() for model in models), strict=True):
+        mean = sum(t * n for t, n in zip(tensors, taken, strict=True)) / sum(taken)
+        result = mean if tensors[0].is_floating_point() else max(tensors).clone()
+        for tensor in tensors:
+            tensor.copy_(result)
+
+
+def assert_same(weights, tables, expected, tolerance=1e-9):
+    """Every parameter and buffer by name, every step's loss, and the last validation."""
+    assert list(weights) == list(expected.weights)
+    torch.testing.assert_close(dict(weights), dict(expected.weights), rtol=0, atol=tolerance)
+    found = [*tables["steps"]["loss"], tables["epochs"]["val_loss"][-1], tables["epochs"]["val_accuracy"][-1]]
+    wanted = [*expected.losses, expected.val_loss, expected.val_accuracy]
+    torch.testing.assert_close(list(map(float, found)), wanted, rtol=tolerance, atol=tolerance, equal_nan=True)

@@ -1,0 +1,93 @@
+"""Real ranks on gloo, started quickly: each is forked from a process that has already imported torch."""
+
+import multiprocessing
+import os
+import pickle
+import tempfile
+import traceback
+from multiprocessing.connection import wait
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from hpcpar.config.layout import Layout
+from hpcpar.results.collation import Collator, join_step
+from hpcpar.runtime.clock import Clock
+from hpcpar.runtime.device import Binding
+from hpcpar.runtime.world import World
+from hpcpar.training.compose import compose
+from hpcpar.training.weights import collect_weights
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["torch._dynamo", "torchvision", "torch.utils.flop_counter", "hpcpar.training.compose"])
+
+
+class RankError(Exception):
+    pass
+
+
+def run_ranks(size, function, *args, slowdowns=None, device="cpu"):
+    """Call `function(world, *args)` on each rank, and return what each returned."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        processes = [
+            _CONTEXT.Process(
+                target=_rank, args=(folder, rank, size, (slowdowns or {}).get(rank, 1), device, function, args)
+            )
+            for rank in range(size)
+        ]
+        try:
+            for process in processes:
+                process.start()
+            while (alive := [p.sentinel for p in processes if p.exitcode is None]) and not any(
+                p.exitcode for p in processes
+            ):
+                wait(alive)
+        finally:
+            for process in processes:
+                process.kill()
+                process.join()
+        if (folder / "error").exists():
+            raise RankError((folder / "error").read_text())
+        return [pickle.loads((folder / f"{rank}.result").read_bytes()) for rank in range(size)]
+
+
+def _rank(folder, rank, size, slowdown, device, function, args):
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", RANK=str(rank))
+    torch.set_num_threads(1)
+    try:
+        binding = Binding(torch.device(device), shared=True)
+        world = World(dist.FileStore(str(folder / "store"), size), rank, size, binding, Clock(binding.device, slowdown))
+        (folder / f"{rank}.result").write_bytes(pickle.dumps(function(world, *args)))
+        world.close()
+    except BaseException:
+        (folder / f"{rank}.error").write_text(traceback.format_exc())
+        try:
+            os.link(folder / f"{rank}.error", folder / "error")  # only the first succeeds
+        finally:
+            os._exit(1)
+
+
+def train(experiment, device="cpu"):
+    """The experiment's final weights, and its tables as lists of columns."""
+    layout = Layout.of(experiment.parallel)
+    slowdowns = {rank: experiment.faults.slowdown.get(layout.role(rank).replica, 1) for rank in range(layout.size)}
+    results = run_ranks(layout.size, _train, experiment, slowdowns=slowdowns, device=device)
+    rows, steps = {"steps": []}, Collator("step", layout.replicas * len(layout.stage_ranks(0, layout.stages - 1)))
+    for rank, (_, messages) in enumerate(results):
+        for message in messages:
+            if message.get("table") == "steps":
+                rows["steps"] += map(join_step, steps.add(rank, message["rows"]))
+            elif "table" in message:
+                rows.setdefault(message["table"], []).extend(message["rows"])
+            else:
+                rows["attributes"] = [message["values"]]
+    return results[0][0], {name: {key: [row[key] for row in table] for key in table[0]} for name, table in rows.items()}
+
+
+def _train(world, experiment):
+    messages = []
+    trainer = compose(experiment, world, lambda kind, **content: messages.append(content))
+    trainer.run()
+    return collect_weights(trainer.holding, Layout.of(experiment.parallel), world), messages
