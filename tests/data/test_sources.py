@@ -1,0 +1,169 @@
+import functools
+import gzip
+import hashlib
+import http.server
+import io
+import os
+import pickle
+import struct
+import tarfile
+import threading
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from hpcpar.config import datasets
+from hpcpar.config.errors import InputError
+from hpcpar.config.experiment import Data
+from hpcpar.data.order import epoch_order
+from hpcpar.data.splits import open_splits
+from hpcpar.launch.downloads import fetch_missing
+
+RANDOM = np.random.default_rng(0)
+GREY = RANDOM.integers(256, size=(30, 28, 28), dtype=np.uint8)
+COLOUR = RANDOM.integers(256, size=(30, 3072), dtype=np.uint8)
+LABELS = np.arange(30, dtype=np.uint8) % 10
+
+
+def opened(seed=0, rgb=False, **data):
+    return open_splits(Data.model_validate(data), seed, rgb)
+
+
+def whole(split):
+    return split.read(np.arange(len(split)), 0)
+
+
+def write_mnist(folder, compress=True):
+    folder.mkdir(parents=True)
+    for prefix, part in (("train", slice(20)), ("t10k", slice(20, 30))):
+        for name, array in (("images-idx3", GREY[part]), ("labels-idx1", LABELS[part])):
+            content = struct.pack(f">HBB{array.ndim}I", 0, 8, array.ndim, *array.shape) + array.tobytes()
+            (folder / f"{prefix}-{name}-ubyte{'.gz' * compress}").write_bytes(
+                gzip.compress(content) if compress else content
+            )
+
+
+@pytest.mark.parametrize(
+    ("name", "folder", "compress"),
+    [("mnist", "MNIST/raw", False), ("fashion_mnist", "FashionMNIST/raw", True), ("mnist", "", True)],
+)
+def test_mnist_is_read_where_it_lies(tmp_path, name, folder, compress):
+    write_mnist(tmp_path / "data" / folder, compress)
+    splits = opened(name=name, root=tmp_path / "data", normalize=False)
+    images, labels = whole(splits["val"])
+    torch.testing.assert_close(images, torch.tensor(GREY[20:, None] / 255, dtype=torch.float32))
+    assert (labels.tolist(), len(splits["train"])) == (LABELS[20:].tolist(), 20)
+
+
+@pytest.mark.parametrize("unpacked", [False, True])
+@pytest.mark.parametrize("name", ["cifar10", "cifar100"])
+def test_cifar_is_read_from_its_archive_or_folder(tmp_path, name, unpacked):
+    public = datasets.PUBLIC[name]
+    files = ["train", "test"] if name == "cifar100" else [*(f"data_batch_{n}" for n in range(1, 6)), "test_batch"]
+    (tmp_path / public.unpacked).mkdir()
+    for file, rows in zip(files, np.array_split(np.arange(30), len(files)), strict=True):
+        key = b"fine_labels" if name == "cifar100" else b"labels"
+        (tmp_path / public.unpacked / file).write_bytes(pickle.dumps({b"data": COLOUR[rows], key: rows.tolist()}, 2))
+    root = tmp_path
+    if not unpacked:
+        (root := tmp_path / "packed").mkdir()
+        with tarfile.open(root / next(iter(public.files)), "w:gz") as archive:
+            archive.add(tmp_path / public.unpacked, public.unpacked)
+    train = opened(name=name, root=root, normalize={"mean": 0.5, "std": 0.5})["train"]
+    images, labels = whole(train)
+    torch.testing.assert_close(images, torch.tensor(COLOUR[labels].reshape(-1, 3, 32, 32) / 127.5 - 1).float())
+    assert (labels.tolist(), train.source.classes()) == (list(range(len(train))), int(name[5:]))
+
+
+def test_a_cifar_file_cannot_run_code(tmp_path):
+    (tmp_path / "cifar-100-python").mkdir()
+    for file in ("train", "test"):
+        (tmp_path / "cifar-100-python" / file).write_bytes(pickle.dumps(os.getpid))
+    with pytest.raises(InputError, match="asks to run"):
+        opened(name="cifar100", root=tmp_path)
+
+
+def test_limit_size_and_test_work_together(tmp_path):
+    write_mnist(tmp_path / "data")
+    splits = opened(name="mnist", root=tmp_path / "data", limit=9, size="32x40", test=True, rgb=True)
+    train, val = splits["train"].indices.tolist(), splits["val"].indices.tolist()
+    assert (len(train), len(val), len(splits["test"])) == (9, 2, 10)
+    assert train == sorted(train) != list(range(9))
+    assert not set(train) & set(val)
+    assert whole(splits["train"])[0].shape == (9, 3, 32, 40)
+    assert opened(1, name="mnist", root=tmp_path / "data", limit=9, test=True)["train"].indices.tolist() != train
+
+
+def test_each_epoch_takes_every_sample_once_in_an_order_of_its_own():
+    orders = [epoch_order(50, 0, epoch, True).tolist() for epoch in (0, 1, 0)]
+    assert sorted(orders[0]) == sorted(orders[1]) == epoch_order(50, 0, 1, False).tolist() == list(range(50))
+    assert orders[0] == orders[2] != orders[1]
+
+
+def test_a_synthetic_sample_does_not_depend_on_its_batch():
+    train = opened(name="synthetic", size="33x47", args={"channels": 2, "classes": 3})["train"]
+    images, labels = train.read(np.arange(40), 0)
+    assert (images.shape, set(labels.tolist())) == ((40, 2, 33, 47), {0, 1, 2})
+    torch.testing.assert_close(train.read(np.array([7]), 5)[0][0], images[7])
+    with pytest.raises(InputError, match=r"data.args.clases: Unknown key. Did you mean classes"):
+        opened(name="synthetic", args={"clases": 3})
+
+
+def save_image(path, pixels):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(pixels).save(path, "PNG")
+
+
+def test_an_image_folder_keeps_its_labels_and_its_depth_and_decodes_once(tmp_path):
+    save_image(tmp_path / "train/cat/a.PNG", np.full((8, 8, 3), 51, np.uint8))
+    save_image(tmp_path / "train/dog/b.png", np.full((9, 7), 300, np.uint16))
+    save_image(tmp_path / "train/dog/.hidden.png", np.zeros((8, 8), np.uint8))
+    save_image(tmp_path / "val/dog/c.png", np.full((8, 8), 255, np.uint8))
+    with pytest.raises(InputError, match=r"b.png is 9x7 pixels.*Set data.size"):
+        whole(opened(name="image_folder", root=tmp_path)["train"])
+    splits = opened(name="image_folder", root=tmp_path, size=8, normalize=False)
+    images, labels = whole(splits["train"])
+    assert images.mean((1, 2, 3)).tolist() == pytest.approx([0.2, 300 / 65535])
+    assert (labels.tolist(), whole(splits["val"])[1].tolist()) == ([0, 1], [1])
+    (tmp_path / "train/cat/a.PNG").write_text("not an image")
+    assert torch.equal(whole(splits["train"])[0], images)
+    with pytest.raises(InputError, match=r"Cannot read the image .*a.PNG"):
+        whole(opened(name="image_folder", root=tmp_path, size=8)["train"])
+
+
+@pytest.fixture
+def mirror(tmp_path, monkeypatch):
+    """MNIST's files on a server of this test's own."""
+    write_mnist(folder := tmp_path / "mirror")
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=folder)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr("sys.stderr", io.StringIO())
+    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        files = {file.name: hashlib.md5(file.read_bytes()).hexdigest() for file in folder.iterdir()}
+        url = f"http://127.0.0.1:{server.server_port}/"
+        public = datasets.PUBLIC["mnist"]
+        monkeypatch.setitem(
+            datasets.PUBLIC, "mnist", replace(public, url=url, files={k: files[k] for k in public.files})
+        )
+        yield folder
+        server.shutdown()
+
+
+def test_submission_downloads_once_and_a_node_never_does(tmp_path, mirror):
+    data, said = Data(name="mnist", root=tmp_path / "new"), []
+    with pytest.raises(InputError, match="is not in"):
+        open_splits(data, 0, False)
+    fetch_missing(data, said.append)
+    fetch_missing(data, said.append)
+    assert (len(said), len(open_splits(data, 0, False)["train"])) == (4, 20)
+
+
+def test_a_damaged_download_is_not_kept(tmp_path, mirror):
+    (mirror / "train-images-idx3-ubyte.gz").write_text("an error page")
+    with pytest.raises(InputError, match="arrived damaged"):
+        fetch_missing(Data(name="mnist", root=tmp_path / "new"), print)
+    assert not [path for path in (tmp_path / "new").rglob("*") if path.is_file()]

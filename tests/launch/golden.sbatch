@@ -1,0 +1,27 @@
+#!/bin/bash
+#SBATCH --job-name=a_b_touch_oops_j_1
+#SBATCH --account=lab-7
+#SBATCH --partition=gpu
+#SBATCH --time=1-06:30:00
+#SBATCH --nodes=2
+#SBATCH --ntasks=5
+#SBATCH --ntasks-per-node=3
+#SBATCH --cpus-per-task=16
+#SBATCH --gpus-per-node=3
+#SBATCH --output=RUN/logs/job.log
+#SBATCH --open-mode=append
+#SBATCH --comment='two words'
+#SBATCH --exclusive
+
+# Left over from the submitting shell, it would send the ranks to the wrong node.
+unset MASTER_ADDR
+
+set -eo pipefail
+module load python
+
+export NCCL_SOCKET_IFNAME=ib0
+export NOTE='$(touch oops)'
+
+# The supervisor starts the ranks. It replaces this shell, so that Slurm's signals reach it.
+cd RUN || exit 1
+exec PYTHON -m hpcpar.launch.supervisor RUN

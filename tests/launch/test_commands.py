@@ -1,0 +1,202 @@
+"""The command line on this machine: `render`, `--local`, `--dry-run`, and how failures reach the user."""
+
+import math
+import os
+import pty
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import h5py
+import psutil
+import pytest
+import torch
+import yaml
+
+from hpcpar.launch.channel import Channel
+
+from support import oracle
+from support.commands import HPCPAR, ROOT, hpcpar, read_metrics, survivors, wait_until
+from support.experiments import settings, write
+
+SITE = """\
+name: big
+partition: gpu
+gpus_per_node: 4
+cpus_per_node: 64
+directives: [--comment=two words, --exclusive]
+setup: [module load python]
+env: {NCCL_SOCKET_IFNAME: ib0, NOTE: $(touch oops)}
+"""
+
+
+def test_render_prints_the_script_and_nothing_else(tmp_path):
+    (tmp_path / "site.yaml").write_text(SITE)
+    name = "a'b $(touch oops) %j #1"
+    path = write(tmp_path, {"name": name, "parallel.replicas": 5, "resources.time": "1-06:30:00"})
+    script = hpcpar("render", path, "--site", "site.yaml", "--account", "lab-7", "--out", "run").stdout
+    golden = (Path(__file__).parent / "golden.sbatch").read_text()
+    assert script == golden.replace("RUN", str(tmp_path / "run")).replace("PYTHON", sys.executable)
+    assert script == (tmp_path / "run/job.sbatch").read_text()
+    attributes, _ = read_metrics(tmp_path / "run")
+    assert (attributes["state"], yaml.safe_load(attributes["experiment"])["name"]) == ("pending", name)
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["submit", "--help"], ["render", ROOT / "jobs/averaging.yaml"]])
+def test_help_and_render_import_neither_torch_nor_mpi4py(arguments):
+    report = hpcpar(*arguments, env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr
+    imported = {line.rpartition("|")[2].strip().partition(".")[0] for line in report.splitlines()}
+    assert "typer" in imported
+    assert not imported & {"torch", "mpi4py"}
+
+
+def test_bad_input_exits_2_before_anything_is_made(tmp_path):
+    path = write(tmp_path, {"parallel.pipeline.stages": 40})
+    line = len(path.read_text().splitlines())
+    assert hpcpar("submit", "exp.yaml", "--local", status=2).stderr.startswith(
+        f"exp.yaml:{line}: parallel.pipeline.stages"
+    )
+    assert "Did you mean epochs" in hpcpar("submit", path, "--local", "--set", "train.epoch=1", status=2).stderr
+    crash = hpcpar("submit", path, "--local", "--set", "model.name=lab:broken", status=2).stderr
+    assert "OSError: the weights are on another disk" in crash
+    assert not (tmp_path / "runs").exists()
+
+
+def test_a_local_run_leaves_metrics_and_weights_as_designed(tmp_path):
+    changes = {"parallel.spatial": {"grid": "2x1", "stages": 1}, "parallel.pipeline": {"stages": 2, "microbatches": 2}}
+    no_slurm = {"PATH": str(tmp_path)}
+    output = hpcpar("submit", write(tmp_path, changes), "--out", "run", env=no_slurm).stdout
+    assert "no Slurm on this machine" in output
+    assert "epoch 3/3  train loss" in output
+    assert "\x1b" not in output
+    run = tmp_path / "run"
+    attributes, tables = read_metrics(run)
+    oracle.assert_same(torch.load(run / "model.pt"), tables, oracle.train(settings(changes), microbatch=4))
+    assert (attributes["state"], attributes["format_version"]) == ("completed", 1)
+    assert attributes["experiment"] == (run / "experiment.yaml").read_text()
+    assert tables["steps"]["epoch"] == [0] * 3 + [1] * 3 + [2] * 3
+    assert tables["steps"]["samples"] == [8, 8, 6] * 3
+    assert tables["ranks"]["rank"] == [0, 1, 2] * 3
+    assert all(map(math.isnan, tables["ranks"]["gpu"]))
+    assert (tables["attempts"]["world_size"], tables["attempts"]["reason"]) == ([3], ["completed"])
+    with h5py.File(run / "metrics.h5") as file:
+        assert file["steps/seconds"].attrs["units"] == "s"
+        assert all(len({column.shape for column in group.values()}) == 1 for group in file.values())
+
+    before = (run / "metrics.h5").read_bytes()
+    assert "never overwritten" in hpcpar("submit", "exp.yaml", "--local", "--out", "run", status=2).stderr
+    assert subprocess.run(["bash", run / "job.sbatch"], capture_output=True).returncode == 2
+    assert (run / "metrics.h5").read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("changes", "microbatch"),
+    [
+        (
+            {"parallel.replicas": 3, "parallel.averaging.every": 2, "train.batch_size": 9, "data.train.args.count": 20},
+            None,
+        ),
+        (
+            {
+                "parallel.replicas": 2,
+                "parallel.averaging.every": "epoch",
+                "parallel.spatial": {"grid": "2x1", "stages": 1},
+            }
+            | {"parallel.pipeline": {"stages": 2, "microbatches": 2}},
+            2,
+        ),
+        (
+            {"parallel.replicas": 2, "parallel.averaging.every": 1, "model.name": "resnet18", "train.epochs": 1}
+            | {"data.train.args": {"count": 8, "size": [40, 40]}},
+            None,
+        ),
+    ],
+    ids=["every 2 steps, one replica left empty", "tiled pipelines", "resnet18"],
+)
+def test_averaging_matches_a_simulation_of_its_replicas(tmp_path, changes, microbatch):
+    hpcpar("submit", write(tmp_path, changes), "--local", "--no-check", "--out", "run")
+    expected = oracle.simulate_averaging(settings(changes), microbatch)
+    oracle.assert_same(torch.load(tmp_path / "run/model.pt"), read_metrics(tmp_path / "run")[1], expected)
+
+
+def test_a_terminal_gets_a_progress_bar(tmp_path):
+    ours, theirs = pty.openpty()
+    command = [*HPCPAR, "submit", write(tmp_path), "--local", "--no-check"]
+    with subprocess.Popen(command, stdout=theirs, env={**os.environ, "TERM": "xterm"}) as process:
+        os.close(theirs)
+        shown = b""
+        try:
+            while chunk := os.read(ours, 4096):
+                shown += chunk
+        except OSError:  # the terminal closed
+            pass
+    os.close(ours)
+    assert process.returncode == 0
+    assert "━" in shown.decode()
+    assert "9/9" in shown.decode()
+
+
+def test_a_dry_run_shows_the_script_shrinks_the_job_and_leaves_nothing(tmp_path):
+    (tmp_path / "site.yaml").write_text(SITE)
+    changes = {"data": {"name": "synthetic", "size": 2048, "args": {"classes": 4}}, "train.batch_size": 1024}
+    changes |= {"parallel": {"replicas": 64, "pipeline": {"stages": 2}}, "train.device": "cuda"}
+    output = hpcpar("submit", write(tmp_path, changes), "--site", "site.yaml", "--dry-run").stdout
+    assert "#SBATCH --nodes=32" in output
+    assert "replicas from 64 to 2, the batch from 1024 to 16, images to 128x128" in output
+    assert "4 ranks on CPU with gloo" in output
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["exp.yaml", "site.yaml"]
+
+
+def sabotaged(folder, how, **changes):
+    model = {"name": "lab:Saboteur", "args": {"how": how, "folder": str(folder)}}
+    return write(
+        folder, {"model": model, "parallel.replicas": 3, "train.batch_size": 6, "train.epochs": 10**4, **changes}
+    )
+
+
+@pytest.mark.parametrize(
+    ("how", "cause"), [("raise", "ValueError: the slide is upside down"), ("kill", "was killed by SIGKILL")]
+)
+def test_one_failing_rank_ends_all_and_only_its_error_is_shown(tmp_path, how, cause):
+    errors = hpcpar("submit", sabotaged(tmp_path, how), "--local", "--no-check", "--out", "run", status=1).stderr
+    assert time.time() - float((tmp_path / "moment").read_text()) < 30
+    assert errors.startswith("Rank 1 on ")
+    assert cause in errors
+    assert errors.count("Traceback") == (how == "raise")
+    assert not survivors(tmp_path)
+    attributes, _ = read_metrics(tmp_path / "run")
+    assert (attributes["state"], cause in attributes["error"]) == ("failed", True)
+    assert not (tmp_path / "run/model.pt").exists()
+
+
+@pytest.mark.parametrize(("number", "state"), [(signal.SIGINT, "interrupted"), (signal.SIGKILL, "running")])
+def test_no_rank_outlives_the_supervisor_and_the_metrics_stay_readable(tmp_path, number, state):
+    path = sabotaged(tmp_path, "never", **{"parallel.replicas": 2})
+    command = [*HPCPAR, "submit", path, "--local", "--no-check", "--out", "run"]
+    restore = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731  (a background shell ignores it)
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, preexec_fn=restore) as process:
+        try:
+            wait_until(lambda: survivors(tmp_path) and read_metrics(tmp_path / "run")[1]["epochs"]["epoch"])
+            assert psutil.Process(survivors(tmp_path)[0]).ppid() == process.pid
+        finally:
+            process.send_signal(number)
+    assert process.returncode != 0
+    wait_until(lambda: not survivors(tmp_path), seconds=30)
+    attributes, tables = read_metrics(tmp_path / "run")
+    assert attributes["state"] == state
+    assert tables["steps"]["step"] == list(range(len(tables["steps"]["loss"]))) != []
+
+
+def test_the_supervisor_hears_only_ranks_that_have_its_token():
+    channel = Channel(nodes=1)
+    address, token = ("127.0.0.1", channel.contact["port"]), channel.contact["token"]
+    lines = [b"GET / HTTP/1.1\n", b'{"rank": 0, "token": "guess"}\n', b'{"rank": 3, "token": "%s"}\n' % token.encode()]
+    for line in lines:
+        with socket.create_connection(address) as connection:
+            connection.sendall(line)
+    senders = {rank for _ in range(10) for rank, _ in channel.receive(0.02)}
+    channel.close()
+    assert senders == {3}

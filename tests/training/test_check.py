@@ -1,0 +1,84 @@
+"""Mistakes that need torch to be seen are still found before submission."""
+
+import random
+
+import pytest
+import torch
+from torch import nn
+
+from hpcpar.config.errors import InputError
+from hpcpar.config.experiment import Pipeline
+from hpcpar.models.lenet import lenet
+from hpcpar.training.check import check
+from hpcpar.training.stages import Division
+
+from support.experiments import experiment
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model.name": "resnet81"}, r"model.name: 'resnet81' is not built in. Did you mean resnet"),
+        ({"model.name": "nowhere:net"}, r"model.name: There is no module nowhere"),
+        ({"model.name": "lab:smal"}, r"model.name: lab has no smal. Did you mean small\?"),
+        ({"model.args": {"nrom": False}}, r"model.args: small: .*'nrom'. It takes norm, bias"),
+        ({"data.train.name": "lab:small"}, r"data.train: A sample must be a pair"),
+        ({"optimizer.args": {"momentun": 1}}, r"optimizer.args: SGD: .*'momentun'"),
+        ({"loss.args": {"reduction": "sum"}}, r"loss.args.reduction: The loss must be a mean"),
+        ({"parallel.pipeline.stages": 10}, r"parallel.pipeline.stages: This model can be cut into at most 9 stages"),
+        (
+            {"parallel.pipeline": {"stages": 2, "split": [3, 3]}},
+            r"split: These counts add up to 6 layers, but the model has 9",
+        ),
+        ({"parallel.pipeline": {"stages": 2, "split": ["head"]}}, r"split: The model has no module head"),
+        ({"parallel.pipeline": {"stages": 3, "split": ["8", "4"]}}, r"split: The stage before 4 would be empty"),
+        ({"model.name": "lab:Sometimes", "parallel.pipeline.stages": 2}, r"Sometimes cannot be split into stages"),
+        ({"parallel.spatial.grid": "20x1"}, r"grid: Images of 19x17 pixels are smaller than the grid"),
+        (
+            {"model.name": "lab:spectral", "parallel.spatial.grid": "2x1"},
+            r"parallel.spatial: torch.fft.fft2 cannot run on tiles, in layer 1 \(Spectral\). Begin an untiled stage",
+        ),
+    ],
+)
+def test_the_check_names_the_key_and_the_fix(changes, message):
+    with pytest.raises(InputError, match=message):
+        check(experiment(changes))
+
+
+def test_the_way_out_of_an_untileable_layer_works():
+    layout = {"spatial": {"grid": "2x1", "stages": 1}, "pipeline": {"stages": 2, "split": ["1"]}}
+    assert check(experiment({"model.name": "lab:spectral", "parallel": layout})) is None
+
+
+def test_a_dry_run_shrinks_images_only_for_a_model_that_takes_them():
+    large = {"data": {"name": "synthetic", "size": "600x100", "limit": 8}}
+    assert check(experiment(large), shrink=True) == (128, 100)
+    assert check(experiment({**large, "model.name": "lab:Viewing"}), shrink=True) is None
+
+
+class _Frozen(nn.Module):
+    def __init__(self, mistake):
+        super().__init__()
+        self.a, self.b, self.mistake, self.calls = nn.Linear(2, 2), nn.Linear(2, 2), mistake, 0
+
+    def forward(self, x):
+        return self.b(self.a(x) + self.mistake(self))
+
+
+@pytest.mark.parametrize(
+    "mistake", [lambda _: torch.randn(2), lambda _: random.random(), lambda m: setattr(m, "calls", m.calls + 1) or 0]
+)
+def test_a_forward_that_tracing_would_freeze_is_refused(mistake):
+    with pytest.raises(InputError, match=r"(drawn|set) once"):
+        Division(_Frozen(mistake), Pipeline(stages=2))
+
+
+def test_a_weight_is_never_parted_from_its_uses():
+    shared = nn.Linear(2, 2)
+    division = Division(nn.Sequential(shared, nn.ReLU(), shared), Pipeline(stages=2, split=[2, 1]))
+    with pytest.raises(InputError, match=r"Stages 0 and 1 would both use 0.weight"):
+        division.owners(["2"])
+
+
+def test_lenet_has_its_published_size():
+    assert sum(parameter.numel() for parameter in lenet().parameters()) == 62_006
