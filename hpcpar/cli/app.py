@@ -73,6 +73,24 @@ def render(
         sys.stdout.write(submission.render(job, out, Display(sys.stderr)))
 
 
+@app.command()
+def verify(
+    experiment: Experiment,
+    overrides: Overrides = None,
+    size: Annotated[str | None, typer.Option(metavar="HxW", help="The image size to compare at.")] = None,
+    full_size: Annotated[bool, typer.Option("--full-size", help="Do not shrink large images.")] = False,
+) -> None:
+    """Compare the layout's gradients with those of one process, on this machine's CPU."""
+    from hpcpar.launch import verification
+    from hpcpar.launch.job import Job
+    from hpcpar.results.progress import Display
+
+    with _bad_input_exits_2():
+        job = Job.read(experiment, "local", [*(overrides or ()), *([f"data.size={size}"] if size else [])])
+        matches = verification.verify(job, full_size or size is not None, Display(sys.stdout))
+    raise typer.Exit(0 if matches else 1)
+
+
 @contextmanager
 def _bad_input_exits_2() -> Iterator[None]:
     try:

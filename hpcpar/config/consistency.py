@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 
 from hpcpar.config.errors import InputError, Problem
-from hpcpar.config.experiment import Data, Experiment
+from hpcpar.config.experiment import Data, Experiment, Parallel
 from hpcpar.config.layout import Layout
 
 MAX_RANKS = 1_000_000
 
 
 def require_consistent(experiment: Experiment) -> None:
-    if problems := [*_paths(experiment), *_data(experiment.data), *_layout(experiment), *_batch(experiment)]:
+    if problems := [
+        *_paths(experiment),
+        *_data(experiment.data),
+        *_layout(experiment),
+        *_tiles(experiment.parallel),
+        *_batch(experiment),
+    ]:
         raise InputError.of(problems)
 
 
@@ -23,6 +30,9 @@ def _paths(experiment: Experiment) -> Iterator[Problem]:
     if data.name == "image_folder" and not (data.root and data.root.is_dir()):
         cause = f"There is no folder {data.root}." if data.root else "image_folder needs it."
         yield Problem(f"{cause} Name the folder that holds a folder for each class.", "data.root")
+    if data.name == "hdf5" and not (data.root and data.root.is_file()):
+        cause = f"There is no file {data.root}." if data.root else "hdf5 needs it."
+        yield Problem(f"{cause} Name the HDF5 file.", "data.root")
 
 
 def _data(data: Data) -> Iterator[Problem]:
@@ -37,8 +47,8 @@ def _data(data: Data) -> Iterator[Problem]:
             yield Problem("The statistics of your own data are not known. Write {mean: M, std: S}.", "data.normalize")
         if data.root:
             yield Problem("Only built-in sources read it. Pass it in data.train.args.", "data.root")
-    if data.args and data.name != "synthetic":
-        yield Problem("Only synthetic takes arguments here; your own dataset's go in data.train.args.", "data.args")
+    if data.args and data.name not in ("synthetic", "hdf5"):
+        yield Problem("Only synthetic and hdf5 take these; your own dataset's go in data.train.args.", "data.args")
 
 
 def _layout(experiment: Experiment) -> Iterator[Problem]:
@@ -46,11 +56,10 @@ def _layout(experiment: Experiment) -> Iterator[Problem]:
     stages, split = parallel.pipeline.stages, parallel.pipeline.split
     if parallel.dbs and parallel.averaging:
         yield Problem("DBS sums gradients, and averaging does not. Keep dbs or averaging.", "parallel.averaging")
-    if parallel.spatial and (parallel.spatial.stages or 0) > stages:
+    if parallel.pipeline.schedule == "gems" and min(stages, parallel.pipeline.microbatches) < 2:
         yield Problem(
-            f"{parallel.spatial.stages} stages cannot be tiled in a pipeline of {stages}. "
-            f"Use at most {stages}, or raise parallel.pipeline.stages.",
-            "parallel.spatial.stages",
+            "GEMS alternates micro-batches between two pipelines. Use at least 2 stages and 2 microbatches.",
+            "parallel.pipeline.schedule",
         )
     if isinstance(split, list) and len(split) not in (stages, stages - isinstance(split[0], str)):
         yield Problem(
@@ -70,10 +79,39 @@ def _layout(experiment: Experiment) -> Iterator[Problem]:
         yield Problem("train.device is cuda, so a rank needs a GPU. Use 1.", "resources.gpus_per_rank")
 
 
+def _tiles(parallel: Parallel) -> Iterator[Problem]:
+    spatial, stages = parallel.spatial, parallel.pipeline.stages
+    grids = spatial.grid if spatial and isinstance(spatial.grid, list) else []
+    if (tiled := (spatial and spatial.stages) or len(grids)) > stages:
+        yield Problem(
+            f"{tiled} stages cannot be tiled in a pipeline of {stages}. "
+            f"Use at most {stages}, or raise parallel.pipeline.stages.",
+            "parallel.spatial.stages" if spatial and spatial.stages else "parallel.spatial.grid",
+        )
+    elif grids and len(grids) != tiled:
+        yield Problem(
+            f"There are {len(grids)} grids for {tiled} tiled stages. Remove this key.", "parallel.spatial.stages"
+        )
+    whole = [math.prod(grid) == 1 for grid in grids]
+    if len(set(map(len, grids))) > 1 or whole != sorted(whole):
+        yield Problem(
+            "All grids need the same number of axes, and one of a single tile must come last.", "parallel.spatial.grid"
+        )
+    if parallel.pipeline.local_replicas > 1 and stages <= MAX_RANKS:
+        layout = Layout.of(parallel)
+        if not layout.grids[0] or layout.grids[-1]:
+            yield Problem(
+                "Local replicas share the work of the untiled stages that follow tiled ones, and this layout has none. "
+                "Set parallel.spatial.stages below parallel.pipeline.stages, or use parallel.replicas.",
+                "parallel.pipeline.local_replicas",
+            )
+
+
 def _batch(experiment: Experiment) -> Iterator[Problem]:
     parallel, batch = experiment.parallel, experiment.train.batch_size
     replicas, microbatches = parallel.replicas, parallel.pipeline.microbatches
-    parts = replicas * microbatches
+    passes, local = experiment.train.accumulate, parallel.pipeline.local_replicas
+    parts = replicas * passes * microbatches
     nearest = max(batch // parts, 1) * parts
     if batch < replicas:
         yield Problem(
@@ -87,11 +125,24 @@ def _batch(experiment: Experiment) -> Iterator[Problem]:
             f"Set train.batch_size to {nearest}.",
             "parallel.replicas",
         )
+    elif batch % (replicas * passes) and passes > 1:
+        yield Problem(
+            f"{batch} samples over {replicas} replica{'s' * (replicas > 1)} do not divide into {passes} passes. "
+            f"Set train.batch_size to {nearest}.",
+            "train.accumulate",
+        )
     elif batch % parts and microbatches > 1:
-        fitting = [count for count in range(1, min(batch, 4096) + 1) if batch % (replicas * count) == 0] or [1]
+        over = f"{replicas} replica{'s' * (replicas > 1)}{f' and {passes} passes' * (passes > 1)}"
+        fitting = [count for count in range(1, min(batch, 4096) + 1) if batch % (replicas * passes * count) == 0] or [1]
         around = [n for n in fitting if n < microbatches][-1:] + [n for n in fitting if n > microbatches][:1]
         yield Problem(
-            f"{batch} samples over {replicas} replica{'s' * (replicas > 1)} do not divide into {microbatches} "
+            f"{batch} samples over {over} do not divide into {microbatches} "
             f"micro-batches. Use {' or '.join(map(str, around))}, or set train.batch_size to {nearest}.",
             "parallel.pipeline.microbatches",
+        )
+    elif batch // parts < local:
+        yield Problem(
+            f"A micro-batch of {batch // parts} cannot give each of {local} local replicas a sample. "
+            f"Use fewer micro-batches, or set train.batch_size to {parts * local}.",
+            "parallel.pipeline.local_replicas",
         )

@@ -21,7 +21,7 @@ from hpcpar.config.values import (
     Duration,
     Every,
     GpuShare,
-    Grid,
+    Grids,
     Line,
     Location,
     Size,
@@ -119,14 +119,16 @@ class Data(Section):
 class Train(Section):
     epochs: Count
     batch_size: Count
+    accumulate: Count = 1
     precision: Annotated[str, one_of("fp32", "bf16", "fp16", "fp64")] = "fp32"
     device: Annotated[str, one_of("auto", "cpu", "cuda")] = "auto"
     channels_last: bool | None = None
 
 
 class Spatial(Section):
-    grid: Grid
+    grid: Grids
     stages: Count | None = None
+    fuse: Annotated[Count, Field(le=64)] = 1
 
 
 Split = Literal["auto", "even"] | list[int] | list[str]
@@ -149,7 +151,8 @@ def _split(value: Any) -> Any:
 class Pipeline(Section):
     stages: Count = 1
     microbatches: Count = 1
-    schedule: Annotated[str, one_of("gpipe", "1f1b")] = "1f1b"
+    schedule: Annotated[str, one_of("gpipe", "1f1b", "gems")] = "1f1b"
+    local_replicas: Count = 1
     split: Annotated[Split, PlainValidator(_split), PlainSerializer(lambda split: split)] = "auto"
 
 

@@ -69,16 +69,20 @@ def _extents(value: Any) -> tuple[int, ...]:
 
 def _grid(value: Any) -> tuple[int, ...]:
     extents = () if isinstance(value, list) else _extents(value)
-    if len(extents) != 2:
-        raise ValueError(f"{value!r} is not a grid. Write rows x columns, as in 2x2.")
+    if len(extents) not in (2, 3):
+        raise ValueError(f"{value!r} is not a grid. Write rows x columns, as in 2x2; or 2x2x1 for volumes.")
     return extents
 
 
-def _size(value: Any) -> tuple[int, int]:
+def _grids(value: Any) -> tuple[int, ...] | list[tuple[int, ...]]:
+    return [_grid(each) for each in value] if isinstance(value, list) and value else _grid(value)
+
+
+def _size(value: Any) -> tuple[int, ...]:
     extents = _extents(value)
-    if len(extents) not in (1, 2):
-        raise ValueError(f"{value!r} is not an image size. Write 224, or height x width as in 480x640.")
-    return extents[0], extents[-1]
+    if len(extents) not in (1, 2, 3):
+        raise ValueError(f"{value!r} is not an image size. Write 224, or height x width as in 480x640, or 64x96x96.")
+    return extents * 2 if len(extents) == 1 else extents
 
 
 def _every(value: Any) -> int | Literal["epoch"]:
@@ -126,8 +130,9 @@ def _one_line(text: str) -> str:
     return text
 
 
-def _crossed(extents: tuple[int, ...]) -> str:
-    return "x".join(map(str, extents))
+def crossed(extents: Any) -> Any:
+    """A grid or a size as it is written; or a list of them."""
+    return [crossed(each) for each in extents] if isinstance(extents, list) else "x".join(map(str, extents))
 
 
 def _listed(value: Any) -> Any:
@@ -139,8 +144,8 @@ Count = Annotated[int, BeforeValidator(_whole), Field(ge=1)]
 Line = Annotated[str, AfterValidator(_one_line)]
 Arguments = Annotated[dict[str, Any], BeforeValidator(interpret)]
 Duration = Annotated[timedelta, PlainValidator(parse_duration), PlainSerializer(slurm_time)]
-Grid = Annotated[tuple[int, ...], PlainValidator(_grid), PlainSerializer(_crossed)]
-Size = Annotated[tuple[int, int], PlainValidator(_size), PlainSerializer(_crossed)]
+Grids = Annotated[tuple[int, ...] | list[tuple[int, ...]], PlainValidator(_grids), PlainSerializer(crossed)]
+Size = Annotated[tuple[int, ...], PlainValidator(_size), PlainSerializer(crossed)]
 Every = Annotated[int | Literal["epoch"], PlainValidator(_every), PlainSerializer(lambda every: every)]
 GpuShare = Annotated[float, PlainValidator(_gpu_share)]
 Location = Annotated[Path, BeforeValidator(_path), PlainSerializer(lambda path: str(path).replace("$", "$$"))]

@@ -28,7 +28,7 @@ _WHITE = 65535  # pixels are kept in 16 bits, so that 16-bit images lose nothing
 class ImageFolder(LabelledSource):
     statistics = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]  # ImageNet's, which pretrained models expect
 
-    def __init__(self, folder: Path, classes: list[str], size: tuple[int, int] | None) -> None:
+    def __init__(self, folder: Path, classes: list[str], size: tuple[int, ...] | None) -> None:
         found = [(file, label) for label, name in enumerate(classes) for file in _images_in(folder / name)]
         if not found:
             raise InputError(f"There are no images in {folder}. It must hold a folder for each class.", "data.root")
@@ -64,7 +64,9 @@ class ImageFolder(LabelledSource):
         return image[0].permute(1, 2, 0).round().numpy().astype(np.uint16)
 
 
-def open_image_folder(root: Path, size: tuple[int, int] | None) -> dict[str, ImageFolder]:
+def open_image_folder(root: Path, size: tuple[int, ...] | None) -> dict[str, ImageFolder]:
+    if size and len(size) != 2:
+        raise InputError("Images have a height and a width.", "data.size")
     inside = _folders_in(root)
     folders = {_SPLIT_FOLDERS[name.lower()]: root / name for name in inside if name.lower() in _SPLIT_FOLDERS}
     if "train" not in folders:

@@ -10,45 +10,42 @@ import torch
 from torch.utils.data import DataLoader
 
 from hpcpar.data.order import Indices
-from hpcpar.data.splits import Split
+from hpcpar.data.split import Batch, Split, Window
 
 Splits = dict[str, Split]
 
 
 class Request(NamedTuple):
+    """For one micro-batch."""
+
     split: str
     epoch: int
     positions: Indices
-
-
-class Batch(NamedTuple):
-    """What a rank does not need is None."""
-
-    inputs: Any = None
-    targets: Any = None
+    inputs: bool  # whether they are needed
+    targets: bool
+    window: Window | None
 
 
 @dataclass
 class Reader:
     open: Callable[[], Splits]
     splits: Splits | None
-    inputs: bool  # whether this rank needs them
-    targets: bool
 
     def __getstate__(self) -> dict[str, Any]:
         """A worker opens the data for itself: a file or slide that another process opened is not safe to read."""
         return {**vars(self), "splits": None}
 
-    def __getitem__(self, request: Request) -> Batch:
-        if not len(request.positions) or not (self.inputs or self.targets):
+    def __getitem__(self, requests: list[Request]) -> list[Batch]:
+        return [self._read(request) for request in requests]
+
+    def _read(self, request: Request) -> Batch:
+        if not len(request.positions) or not (request.inputs or request.targets):
             return Batch()
         if self.splits is None:
             self.splits = self.open()
         split = self.splits[request.split]
-        if not self.inputs:
-            return Batch(None, split.read_targets(request.positions, request.epoch))
-        inputs, targets = split.read(request.positions, request.epoch)
-        return Batch(inputs, targets if self.targets else None)
+        batch = (split.read if request.inputs else split.read_targets)(request.positions, request.epoch, request.window)
+        return batch if request.targets else batch._replace(targets=None)
 
 
 class Loader:
@@ -56,10 +53,11 @@ class Loader:
         self._reader = reader
         self._queue = _Queue()
         self._workers: DataLoader[Any] | None = None
-        if workers and (reader.inputs or reader.targets):
+        if workers:
             self._workers = DataLoader(
                 reader,  # type: ignore[arg-type]
                 batch_size=None,
+                collate_fn=list,
                 sampler=self._queue,
                 num_workers=workers,
                 pin_memory=pin_memory,
@@ -68,7 +66,7 @@ class Loader:
                 generator=torch.Generator(),  # or it would draw from the one that dropout uses
             )
 
-    def read(self, requests: Iterable[Request]) -> Iterator[Batch]:
+    def read(self, requests: Iterable[list[Request]]) -> Iterator[list[Batch]]:
         """Workers read ahead. Calling this again drops whatever they had read for the last call."""
         if self._workers is None:
             return map(self._reader.__getitem__, requests)
@@ -78,7 +76,7 @@ class Loader:
 
 class _Queue:
     def __init__(self) -> None:
-        self.requests: Iterable[Request] = ()
+        self.requests: Iterable[list[Request]] = ()
 
-    def __iter__(self) -> Iterator[Request]:
+    def __iter__(self) -> Iterator[list[Request]]:
         return iter(self.requests)

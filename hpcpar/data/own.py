@@ -15,7 +15,7 @@ from hpcpar.config import imports
 from hpcpar.config.errors import InputError
 from hpcpar.config.experiment import Component
 from hpcpar.data.order import Indices, derive_seed
-from hpcpar.data.source import Source
+from hpcpar.data.source import Region, Source
 
 _MOST_TO_SCAN = 2**28  # elements of input, to find the number of classes in a dataset that does not state it
 
@@ -49,11 +49,15 @@ class OwnDataset(Source):
         if not (hasattr(self._dataset, "__len__") and hasattr(self._dataset, "__getitem__")):
             kind = type(self._dataset).__name__
             raise InputError(f"This returned a {kind}. Return a dataset with __len__ and __getitem__.", self._key)
+        if hasattr(self._dataset, "read_region"):
+            if not hasattr(self._dataset, "extent"):
+                raise InputError("A dataset with read_region needs an extent too: the size of its images.", self._key)
+            self.extent = tuple(self._dataset.extent)
 
     def __len__(self) -> int:
         return len(self._dataset)
 
-    def read(self, indices: Indices, epoch: int) -> tuple[Any, Any]:
+    def read(self, indices: Indices, epoch: int, region: Region | None = None) -> tuple[Any, Any]:
         if type(self._dataset) is TensorDataset:
             return self._pair(self._dataset[torch.from_numpy(indices)])
         samples = []
@@ -61,7 +65,8 @@ class OwnDataset(Source):
             for index in indices.tolist():
                 # A sample's random augmentation is then the same on every tile and stage, and in every layout.
                 seed_everything(derive_seed(*self._seed, epoch, index))
-                samples.append(self._pair(self._dataset[index]))
+                sample = self._dataset[index] if region is None else self._dataset.read_region(index, region)
+                samples.append(self._pair(sample))
         try:
             return self._pair(default_collate(samples))
         except (TypeError, RuntimeError) as error:
@@ -74,13 +79,15 @@ class OwnDataset(Source):
             return stated
         if hasattr(dataset, "classes"):
             return dataset.classes if isinstance(dataset.classes, int) else len(dataset.classes)
+        if self.extent:
+            return None
         inputs, targets = self.read(np.arange(1), 0)
         if not isinstance(targets, torch.Tensor) or targets.is_floating_point():
             return None
         if len(self) * inputs.numel() > _MOST_TO_SCAN:
             return None
         batches = np.array_split(np.arange(len(self)), -(-len(self) // 256))
-        return 1 + max(int(self.read_targets(indices, 0).max()) for indices in batches)
+        return 1 + max(int(self.read(indices, 0)[1].max()) for indices in batches)
 
     def _pair(self, sample: Any) -> tuple[Any, Any]:
         if not isinstance(sample, tuple | list) or len(sample) != 2:

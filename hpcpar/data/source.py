@@ -11,30 +11,32 @@ import torch
 
 from hpcpar.data.order import Indices
 
+Region = tuple[slice, ...]  # of an image: one slice for each dimension after the channels
+
 
 class Source(ABC):
     """One split of a dataset."""
 
     # What `normalize: true` means: a mean and a standard deviation for each channel. None if it means nothing to do.
     statistics: tuple[list[float], list[float]] | None = None
+    extent: tuple[int, ...] | None = None  # the size of every image, in a source that can read regions
 
     @abstractmethod
     def __len__(self) -> int: ...
 
     @abstractmethod
-    def read(self, indices: Indices, epoch: int) -> tuple[Any, Any]:
-        """A batch of inputs and one of targets. The same arguments give the same batch on every rank."""
+    def read(self, indices: Indices, epoch: int, region: Region | None = None) -> tuple[Any, Any]:
+        """A batch of inputs and one of targets. The same arguments give the same batch on every rank.
 
-    def read_targets(self, indices: Indices, epoch: int) -> Any:
-        """For ranks that need no inputs. A source that can skip them should."""
-        return self.read(indices, epoch)[1]
+        Only a source with an `extent` is given a region. It cuts the inputs to it, and targets that are images too.
+        """
 
     @abstractmethod
     def classes(self) -> int | None: ...
 
 
 class LabelledSource(Source):
-    """Images, each with the number of its class."""
+    """Whole images, each with the number of its class."""
 
     def __init__(self, labels: npt.ArrayLike, classes: int) -> None:
         self._labels = np.asarray(labels, dtype=np.int64)
@@ -43,14 +45,14 @@ class LabelledSource(Source):
     @abstractmethod
     def images(self, indices: Indices) -> torch.Tensor: ...
 
+    def labels(self, indices: Indices) -> torch.Tensor:
+        return torch.from_numpy(self._labels[indices])
+
     def __len__(self) -> int:
         return len(self._labels)
 
-    def read(self, indices: Indices, epoch: int) -> tuple[torch.Tensor, torch.Tensor]:
-        return self.images(indices), self.read_targets(indices, epoch)
-
-    def read_targets(self, indices: Indices, epoch: int) -> torch.Tensor:
-        return torch.from_numpy(self._labels[indices])
+    def read(self, indices: Indices, epoch: int, region: Region | None = None) -> tuple[torch.Tensor, torch.Tensor]:
+        return self.images(indices), self.labels(indices)
 
     def classes(self) -> int:
         return self._classes

@@ -1,9 +1,11 @@
-"""`submit --dry-run`: a few steps of the same layout on this machine's CPU."""
+"""For `submit --dry-run` and `verify`: a few steps of the same layout on this machine's CPU."""
 
 from __future__ import annotations
 
 import math
+import tempfile
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -12,20 +14,24 @@ from hpcpar.config.errors import InputError
 from hpcpar.config.experiment import Experiment
 from hpcpar.config.layout import Layout
 from hpcpar.config.site import read_site
+from hpcpar.config.values import crossed
 from hpcpar.launch.job import Job
+from hpcpar.launch.supervisor import supervise
+from hpcpar.results.history import History
+from hpcpar.results.progress import Display
 
 STEPS = 3
-_MOST_SAMPLES = 8  # in a micro-batch
 _MOST_RANKS = 8  # above this, one replica runs in place of two
 _RANK_BYTES = 400 * 2**20  # what a rank takes before it holds a model
 
 
-def shrink(job: Job, size: list[int] | None) -> tuple[Job, list[str]]:
+def shrink(job: Job, size: list[int] | None, most_samples: int = 8) -> tuple[Job, list[str]]:
     """The job cut down to fit this machine, and each cut in words. Tiles, stages and micro-batches stay as they are."""
     experiment, parallel = job.experiment, job.experiment.parallel
     replicas = min(parallel.replicas, _replicas_that_fit(experiment))
-    microbatches = parallel.pipeline.microbatches
-    samples = min(math.ceil(experiment.train.batch_size / (parallel.replicas * microbatches)), _MOST_SAMPLES)
+    microbatches = parallel.pipeline.microbatches * experiment.train.accumulate
+    most = most_samples * parallel.pipeline.local_replicas
+    samples = min(math.ceil(experiment.train.batch_size / (parallel.replicas * microbatches)), most)
     batch = min(replicas * microbatches * samples, experiment.train.batch_size)
     changes: dict[str, Any] = {
         "train.epochs": 1,
@@ -45,8 +51,16 @@ def shrink(job: Job, size: list[int] | None) -> tuple[Job, list[str]]:
         cuts.append(f"the batch from {experiment.train.batch_size} to {batch}")
     if size:
         changes["data.size"] = size
-        cuts.append(f"images to {size[0]}x{size[1]}")
+        cuts.append(f"images to {crossed(tuple(size))}")
     return replace(job, experiment=experiment.changed(changes), site=read_site("local")), cuts
+
+
+def run(job: Job, cuts: list[str], display: Display, task: str = "train") -> History:
+    """Run a shrunken job in a folder that is then removed."""
+    if cuts:
+        display.say(f"Shrunk to fit this machine: {', '.join(cuts)}.")
+    with tempfile.TemporaryDirectory(prefix="hpcpar-") as folder:
+        return supervise(job.prepare(Path(folder, "run")), display, task=task)
 
 
 def _replicas_that_fit(experiment: Experiment) -> int:

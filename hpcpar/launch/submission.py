@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import shlex
 import sys
-import tempfile
 from pathlib import Path
 
 from hpcpar.config.errors import InputError
@@ -51,18 +50,13 @@ def rehearse(job: Job, out: Path | None, check: bool, display: Display) -> bool:
         small, cuts = dry_run.shrink(job, size)
         _get_ready(small, False, display)
     display.say(f"Dry run: nothing is submitted. Running up to {dry_run.STEPS} steps on this machine's CPU with gloo.")
-    if cuts:
-        display.say(f"Shrunk to fit this machine: {', '.join(cuts)}.")
-    with tempfile.TemporaryDirectory(prefix="hpcpar-dry-run-") as folder:
-        run = small.prepare(Path(folder, "run"))
-        history = supervise(run, display)
-        display.summarize(history, None)
-        passed = history.state == "completed"
-        if passed:
-            display.say("The dry run passed.")
-        else:
-            print(f"{history.attributes['error'].rstrip()}\nThe dry run failed.", file=sys.stderr)
-    return passed
+    history = dry_run.run(small, cuts, display)
+    display.summarize(history, None)
+    if history.state != "completed":
+        print(f"{history.attributes['error'].rstrip()}\nThe dry run failed.", file=sys.stderr)
+        return False
+    display.say("The dry run passed.")
+    return True
 
 
 def render(job: Job, out: Path | None, display: Display) -> str:

@@ -31,8 +31,8 @@ from hpcpar.results.recorder import Recorder
 from hpcpar.results.run_directory import RunDirectory
 
 
-def supervise(run: RunDirectory, display: Display, slurm_job_id: str = "") -> History:
-    """Run a prepared directory to its end."""
+def supervise(run: RunDirectory, display: Display, slurm_job_id: str = "", task: str = "train") -> History:
+    """Run a prepared directory to its end. The ranks' `task` is `train` or `verify`."""
     recorder = Recorder(run)
     if recorder.history.state in FINAL_STATES or not run.claim(slurm_job_id or f"{socket.gethostname()}-{os.getpid()}"):
         message = "Another job has already run here, and a run is never overwritten. Submit the experiment anew."
@@ -40,7 +40,7 @@ def supervise(run: RunDirectory, display: Display, slurm_job_id: str = "") -> Hi
     # Leaving the stack hangs up on the ranks and waits for them. The end is recorded first: SIGKILL may be near.
     with _caught_signals() as signals, ExitStack() as stack:
         try:
-            attempt = _start(run, recorder, slurm_job_id, stack)
+            attempt = _start(run, recorder, slurm_job_id, task, stack)
             while not signals and attempt.advance():
                 recorder.publish_if_due()
                 display.update(recorder.history)
@@ -58,7 +58,7 @@ def supervise(run: RunDirectory, display: Display, slurm_job_id: str = "") -> Hi
     return recorder.history
 
 
-def _start(run: RunDirectory, recorder: Recorder, slurm_job_id: str, stack: ExitStack) -> Attempt:
+def _start(run: RunDirectory, recorder: Recorder, slurm_job_id: str, task: str, stack: ExitStack) -> Attempt:
     job = Job.read(run.experiment, run.site)
     placement, parallel = job.placement, job.experiment.parallel
     recorder.start_attempt(slurm_job_id, placement.ranks)
@@ -66,7 +66,7 @@ def _start(run: RunDirectory, recorder: Recorder, slurm_job_id: str, stack: Exit
     # A file that only its owner can read: arguments are visible to every user, and not every launcher passes variables.
     with tempfile.NamedTemporaryFile("w", dir=run.path, prefix=".contact-", delete=False) as contact:
         stack.callback(Path(contact.name).unlink, missing_ok=True)
-        json.dump({**channel.contact, "placement": dataclasses.asdict(placement)}, contact)
+        json.dump({**channel.contact, "task": task, "placement": dataclasses.asdict(placement)}, contact)
     program = [sys.executable, "-m", "hpcpar.training.rank", contact.name]
     ranks = Ranks(job.site, placement, parallel.needs_mpi, program, run.launcher_log)
     stack.callback(ranks.end)

@@ -9,10 +9,12 @@ from torch import nn
 
 from hpcpar.config.errors import InputError, suggest
 from hpcpar.config.imports import is_import_path
+from hpcpar.models.amoebanet import amoebanet_d
 from hpcpar.models.lenet import lenet
+from hpcpar.models.unet import UNet
 
 # Each takes `input_shape`, of one sample, and `num_classes`.
-OURS: dict[str, Callable[..., nn.Module]] = {"lenet": lenet}
+OURS: dict[str, Callable[..., nn.Module]] = {"amoebanet_d": amoebanet_d, "lenet": lenet, "unet": UNet}
 
 
 def takes_only_rgb(name: str) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from functools import lru_cache
 
@@ -15,6 +16,16 @@ Box = tuple[Span, ...]
 def tile_spans(length: int, parts: int) -> tuple[Span, ...]:
     """Consecutive spans that cover `length` and differ in size by at most one."""
     return tuple((part * length // parts, (part + 1) * length // parts) for part in range(parts))
+
+
+def deal(samples: int, parts: int) -> tuple[Span, ...]:
+    """Like `tile_spans`, but the first parts are the larger ones, so that only the last can be empty."""
+    size, extra = divmod(samples, parts)
+    return tuple(itertools.pairwise(part * size + min(part, extra) for part in range(parts + 1)))
+
+
+def widen(span: Span, margin: int, length: int) -> Span:
+    return max(span[0] - margin, 0), min(span[1] + margin, length)
 
 
 def grid_position(tile: int, grid: Sequence[int]) -> tuple[int, ...]:

@@ -3,22 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from hpcpar.runtime.clock import Clock
 
-Score = Callable[[int, Any], torch.Tensor]  # from a micro-batch's number and the model's output, its weighted loss
+
+class MicroBatch(NamedTuple):
+    """As one rank sees it. Only the first stage has inputs, and only the last has targets."""
+
+    inputs: Any
+    targets: Any
+    samples: int  # a local replica may be left with none
+    copy: int = 0  # of the model, under GEMS
+
+
+Score = Callable[[MicroBatch, Any], torch.Tensor]  # from the model's output for a micro-batch, its weighted loss
 
 
 class Step(Protocol):
-    """`inputs` has an entry for each micro-batch; ranks that do not take the model's input get None for each."""
-
-    def train(self, inputs: Sequence[Any], score: Score) -> None:
+    def train(self, microbatches: Sequence[MicroBatch], score: Score) -> None:
         """Add the micro-batches' gradients to those of this rank's parameters."""
 
-    def evaluate(self, inputs: Sequence[Any], score: Score) -> None: ...
+    def evaluate(self, microbatches: Sequence[MicroBatch], score: Score) -> None: ...
 
 
 class PlainStep:
@@ -26,12 +34,12 @@ class PlainStep:
         self._forward = forward
         self._clock = clock
 
-    def train(self, inputs: Sequence[Any], score: Score) -> None:
+    def train(self, microbatches: Sequence[MicroBatch], score: Score) -> None:
         with self._clock.computing():
-            for index, microbatch in enumerate(inputs):
-                score(index, self._forward(microbatch)).backward()
+            for microbatch in microbatches:
+                score(microbatch, self._forward(microbatch.inputs)).backward()
 
-    def evaluate(self, inputs: Sequence[Any], score: Score) -> None:
+    def evaluate(self, microbatches: Sequence[MicroBatch], score: Score) -> None:
         with self._clock.computing():
-            for index, microbatch in enumerate(inputs):
-                score(index, self._forward(microbatch))
+            for microbatch in microbatches:
+                score(microbatch, self._forward(microbatch.inputs))

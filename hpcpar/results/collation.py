@@ -35,6 +35,5 @@ def join_step(parts: list[Row]) -> Row:
     return {
         **parts[0],
         "loss": sum(part["loss"] for part in parts),
-        "samples": sum(part["samples"] for part in parts),
         "seconds": max(part["seconds"] for part in parts),
     }

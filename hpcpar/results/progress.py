@@ -25,7 +25,8 @@ _EPOCH_COLUMNS = {
     "val_loss": ("val loss", "{:.4f}"),
     "val_accuracy": ("val acc", "{:.2%}"),
     "seconds": ("seconds", "{:.1f}"),
-    "samples_per_second": ("samples/s", "{:,.1f}"),
+    "samples_per_second": ("samples/s", "{:,.2f}"),
+    "median_samples_per_second": ("median", "{:,.2f}"),
 }
 
 
@@ -44,6 +45,9 @@ class Display:
 
     def say(self, text: str) -> None:
         self._console.print(text, soft_wrap=True)
+
+    def tabulate(self, headings: list[str], rows: list[list[str]]) -> None:
+        self._console.print(_table(headings, rows))
 
     def update(self, history: History) -> None:
         """Show what is new in the history."""

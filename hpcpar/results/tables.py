@@ -42,6 +42,7 @@ TABLES: dict[str, dict[str, Column]] = {
         "val_accuracy": _FRACTION,
         "seconds": _SECONDS,
         "samples_per_second": Column(float, "samples/s"),
+        "median_samples_per_second": Column(float, "samples/s"),
     },
     "ranks": {
         "rank": _INDEX,
@@ -53,6 +54,7 @@ TABLES: dict[str, dict[str, Column]] = {
         "replica": _INDEX,
         "stage": _INDEX,
         "tile": _INDEX,
+        "local_replica": _INDEX,
         "batch_size": _SAMPLES,
         "compute_seconds": _SECONDS,
         "comm_seconds": _SECONDS,

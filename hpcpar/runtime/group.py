@@ -57,7 +57,7 @@ class Group:
     def all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
         """Every rank's tensor, stacked in the order of ranks."""
         if not self._handle:
-            return tensor.unsqueeze(0)
+            return tensor.expand(self.size, *tensor.shape)
         with self.clock.section("comm"):
             wire = self._wire(tensor)
             stacked = wire.new_empty((self.size, *wire.shape))
@@ -83,15 +83,15 @@ class Group:
             with self.clock.section("idle"):
                 dist.all_reduce(torch.zeros(1, device="cpu" if self._on_host else device), group=self._handle)
 
-    def start_exchange(self, sends: Sequence[Transfer], receives: Sequence[Transfer]) -> Exchange:
+    def start_exchange(self, sends: Sequence[Transfer], receives: Sequence[Transfer], tag: int = 0) -> Exchange:
         """Post all transfers as one batch: on NCCL, a send that is posted alone may block the receive behind it.
 
-        There are no tags, so two ranks must list what passes between them in the same order.
+        Only gloo has tags, so two ranks must list what passes between them in the same order.
         """
         outgoing = [self._wire(tensor) for _, tensor in sends]
         incoming = [self._landing(tensor) for _, tensor in receives]
         operations = [
-            dist.P2POp(operation, buffer, peer, self._handle)
+            dist.P2POp(operation, buffer, peer, self._handle, tag)
             for operation, transfers, buffers in ((dist.irecv, receives, incoming), (dist.isend, sends, outgoing))
             for (peer, _), buffer in zip(transfers, buffers, strict=True)
         ]

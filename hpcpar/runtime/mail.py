@@ -18,25 +18,25 @@ class Mail:
         self._group = group
         self._sent: list[Exchange] = []
 
-    def send(self, content: Any, ranks: Iterable[int]) -> None:
+    def send(self, content: Any, ranks: Iterable[int], tag: int = 0) -> None:
         """Returns without waiting for the receivers; `flush` waits."""
         pickled = pickle.dumps(content)
         padded = bytearray((len(pickled).to_bytes(8, "little") + pickled).ljust(_FIRST, b"\0"))
         whole = torch.frombuffer(padded, dtype=torch.uint8)
         parts = [part for part in (whole[:_FIRST], whole[_FIRST:]) if len(part)]
-        self._sent.append(self._group.start_exchange([(rank, part) for rank in ranks for part in parts], []))
+        self._sent.append(self._group.start_exchange([(rank, part) for rank in ranks for part in parts], [], tag))
 
-    def receive(self, rank: int) -> Any:
-        content = self._receive_bytes(rank, _FIRST)
+    def receive(self, rank: int, tag: int = 0) -> Any:
+        content = self._receive_bytes(rank, _FIRST, tag)
         if (left := 8 + int.from_bytes(content[:8], "little") - _FIRST) > 0:
-            content += self._receive_bytes(rank, left)
+            content += self._receive_bytes(rank, left, tag)
         return pickle.loads(memoryview(content)[8:])
 
     def flush(self) -> None:
         while self._sent:
             self._sent.pop().finish()
 
-    def _receive_bytes(self, rank: int, count: int) -> bytearray:
+    def _receive_bytes(self, rank: int, count: int, tag: int) -> bytearray:
         content = bytearray(count)
-        self._group.start_exchange([], [(rank, torch.frombuffer(content, dtype=torch.uint8))]).finish()
+        self._group.start_exchange([], [(rank, torch.frombuffer(content, dtype=torch.uint8))], tag).finish()
         return content

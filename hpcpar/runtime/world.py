@@ -61,18 +61,20 @@ class World:
         self.clock = clock
         self.mpi = mpi
         self.everyone = Group(range(size), rank, dist.group.WORLD if size > 1 else None, clock)
-        self._handles: dict[tuple[int, ...], Any] = {}
+        self._handles: dict[frozenset[int], Any] = {}
         self._require_own_gpus()
 
     def split(self, partition: Iterable[Sequence[int]]) -> Group:
-        """Divide the ranks into groups, and return this rank's. Every rank must ask for the same partition."""
+        """Make groups and return this rank's, or one of it alone. Every rank must ask for the same groups."""
         mine: tuple[int, ...] = (self.rank,)
         for ranks in map(tuple, partition):
-            if len(ranks) > 1 and ranks not in self._handles:
-                self._handles[ranks] = dist.new_group(list(ranks), timeout=_PATIENCE, backend=self.binding.backend)
+            if len(ranks) > 1 and frozenset(ranks) not in self._handles:
+                self._handles[frozenset(ranks)] = dist.new_group(
+                    sorted(ranks), timeout=_PATIENCE, backend=self.binding.backend
+                )
             if self.rank in ranks:
                 mine = ranks
-        group = Group(mine, self.rank, self._handles.get(mine), self.clock)
+        group = Group(mine, self.rank, self._handles.get(frozenset(mine)), self.clock)
         # NCCL needs every rank of a group in its first operation, which a halo exchange would not give it.
         group.wait_for_all(self.device)
         return group

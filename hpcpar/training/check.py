@@ -5,28 +5,34 @@ from __future__ import annotations
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
+import hpcpar.parallel.spatial.rules  # noqa: F401
 from hpcpar.config.errors import InputError
 from hpcpar.config.experiment import Experiment
 from hpcpar.config.layout import Layout
-from hpcpar.data.splits import Split
-from hpcpar.parallel.spatial.halo import gather
-from hpcpar.parallel.spatial.tensor import Tiling, explaining
+from hpcpar.data.split import Split, is_dense
+from hpcpar.parallel.pipeline.boundary import require_crossable
+from hpcpar.parallel.regions import cut, fits
+from hpcpar.parallel.spatial.tensor import TiledTensor, Tiling, explaining
+from hpcpar.parallel.step import MicroBatch
 from hpcpar.runtime.clock import Clock
 from hpcpar.runtime.group import Group
 from hpcpar.runtime.meta import meta_batch, meta_module
 from hpcpar.training import components
-from hpcpar.training.compose import place_inputs
+from hpcpar.training.feed import tile_region
+from hpcpar.training.objective import Objective, Tally
 from hpcpar.training.precision import Precision
 from hpcpar.training.stages import Division
 
 _META = torch.device("meta")
-_SMALL_SIDES = (128, 256, 512)  # tried in turn for a dry run
+_SAMPLES = 7  # a number that no other dimension is likely to have
+_SMALL_SIDES = {2: (128, 256, 512), 3: (32, 64, 128)}  # tried in turn, for images and for volumes
 
 
 class CrashError(Exception):
@@ -48,45 +54,73 @@ def check(experiment: Experiment, shrink: bool = False) -> tuple[int, ...] | Non
     precision = Precision(experiment.train.precision, _META)
     with _building("data"):
         splits = components.open_data(experiment)
-        examples = {name: components.first_sample(split) for name, split in splits.items()}
-    inputs = examples["train"][0]
+        inputs, targets = {name: split.example() for name, split in splits.items()}["train"]
     with _building("model"):
         model = components.build_model(experiment, splits["train"], inputs, precision.dtype)
     with _building("loss"):
         components.build_criterion(experiment.loss)
     with _building("optimizer"):
         components.build_optimizer(experiment.optimizer, list(model.parameters()), fusable=False)
-    _check_layout(experiment, model, precision.place(inputs), precision)
+    _check_layout(experiment, model, precision.place(inputs), precision.place(targets))
     return _small_size(experiment, splits["train"], inputs, precision) if shrink else None
 
 
-def _check_layout(experiment: Experiment, model: nn.Module, inputs: Any, precision: Precision) -> None:
+def _check_layout(experiment: Experiment, model: nn.Module, inputs: Any, targets: Any) -> None:
     layout, division = Layout.of(experiment.parallel), Division(model, experiment.parallel.pipeline)
     cuts = division.choose_cuts(layout, inputs)
     division.owners(cuts)
-    tilings = [Tiling(Group(layout.stage_ranks(0, 0), 0, None, Clock(_META)), grid) for grid in layout.grids if grid]
-    if not tilings:
-        return
-    try:
-        copy = meta_module(model)
-        stages = [Division(copy, experiment.parallel.pipeline).forward(cuts, at, _META) for at in range(len(tilings))]
-        for training in (True, False):
-            copy.train(training)
-            values = (place_inputs(meta_batch(inputs), precision, tilings[0], channels_last=False),)
-            with torch.device(_META), explaining(copy):
-                for stage in stages:
-                    values = stage(*values)
-                tree_map_only(torch.Tensor, gather, values)
-    except InputError:
-        raise
-    except Exception:  # not every model can run without values; the ranks will find whatever is wrong with it
-        traceback.print_exc()
+    if layout.grids[0]:
+        try:
+            _rehearse_tiles(experiment, meta_module(model), cuts, meta_batch(inputs, _SAMPLES), targets)
+        except InputError:
+            raise
+        except Exception:  # not every model can run without values; the ranks will find whatever is wrong with it
+            traceback.print_exc()
+
+
+def _rehearse_tiles(experiment: Experiment, model: nn.Module, cuts: list[str], inputs: Any, targets: Any) -> None:
+    """Run the tiled stages as their first tiles would, and the loss too if it is theirs."""
+    layout, division = Layout.of(experiment.parallel), Division(model, experiment.parallel.pipeline)
+    precision = Precision("fp64" if experiment.train.precision == "fp64" else "fp32", _META)
+    objective = Objective(components.build_criterion(experiment.loss), precision, targets, False, tiles=1)
+    tilings = [
+        Tiling(Group(range(width), 0, None, Clock(_META)), grid)
+        for grid, width in zip(layout.grids, layout.widths, strict=True)
+        if grid
+    ]
+    extent = tuple(inputs.shape[2:]) if isinstance(inputs, torch.Tensor) else ()
+    tile_region(extent, tilings[0].grid, 0)
+    dims, targets = tuple(range(-len(extent), 0)), meta_batch(targets, _SAMPLES)
+    for training in (True, False):
+        model.train(training)
+        values: Any = (_first_tile(inputs, dims, tilings[0]),)
+        with torch.device(_META):
+            for stage, tiling in enumerate(tilings):
+                values = tree_map_only(TiledTensor, partial(_retile, tiling), values)
+                with explaining(model):
+                    values = division.forward(cuts, stage, _META)(*values)
+                if stage < layout.stages - 1:
+                    dealt = stage == len(tilings) - 1 and layout.local_replicas > 1
+                    require_crossable(values, _SAMPLES if dealt else None)
+            if len(tilings) == layout.stages:
+                tile = _first_tile(targets, dims, tilings[-1]) if is_dense(targets, extent) else targets
+                objective.total(MicroBatch(None, tile, _SAMPLES), values, Tally())
+
+
+def _retile(tiling: Tiling, x: TiledTensor) -> torch.Tensor:
+    return _first_tile(x, x.dims, tiling)
+
+
+def _first_tile(like: torch.Tensor, dims: tuple[int, ...], tiling: Tiling) -> torch.Tensor:
+    whole = torch.empty(like.shape, dtype=like.dtype, device=_META, requires_grad=like.requires_grad).clone()
+    extent = [like.shape[dim] for dim in dims]
+    return tiling.wrap(cut(whole, dims, tiling.box(extent)), dims, extent) if fits(extent, tiling.grid) else whole
 
 
 def _small_size(experiment: Experiment, train: Split, inputs: Any, precision: Precision) -> tuple[int, ...] | None:
-    if not (isinstance(inputs, torch.Tensor) and inputs.ndim == 4 and inputs.is_floating_point()):
+    if not (isinstance(inputs, torch.Tensor) and inputs.is_floating_point()):
         return None
-    for side in _SMALL_SIDES:
+    for side in _SMALL_SIDES.get(inputs.ndim - 2, ()):
         size = tuple(min(side, length) for length in inputs.shape[2:])
         if size == inputs.shape[2:]:
             break
@@ -95,6 +129,6 @@ def _small_size(experiment: Experiment, train: Split, inputs: Any, precision: Pr
             model = components.build_model(experiment, train, smaller, precision.dtype)
             with torch.device(_META):
                 meta_module(model).train()(meta_batch(precision.place(smaller)))
-            _check_layout(experiment, model, precision.place(smaller), precision)
-            return size
+            if not (grid := Layout.of(experiment.parallel).grids[0]) or fits(size, grid):
+                return size
     return None

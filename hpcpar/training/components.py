@@ -6,15 +6,15 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
 from hpcpar.config import imports
 from hpcpar.config.errors import InputError
 from hpcpar.config.experiment import Experiment, Loss, Optimizer
+from hpcpar.data.catalog import open_splits
 from hpcpar.data.own import seed_everything
-from hpcpar.data.splits import Split, open_splits
+from hpcpar.data.split import Split
 from hpcpar.models import catalog
 
 Criterion = Callable[[Any, Any], torch.Tensor]
@@ -27,10 +27,6 @@ _SGD_RATE = 0.01  # torch's own default barely trains
 def open_data(experiment: Experiment) -> dict[str, Split]:
     imports.enter(experiment.workdir)
     return open_splits(experiment.data, experiment.seed, catalog.takes_only_rgb(experiment.model.name))
-
-
-def first_sample(split: Split) -> tuple[Any, Any]:
-    return split.read(np.arange(1), epoch=0)
 
 
 def build_model(experiment: Experiment, train: Split, example: Any, dtype: torch.dtype) -> nn.Module:

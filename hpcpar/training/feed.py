@@ -3,32 +3,78 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
+from hpcpar.config.errors import InputError
 from hpcpar.config.experiment import Experiment
+from hpcpar.config.layout import Layout, Role
 from hpcpar.data.loader import Loader, Request
-from hpcpar.data.order import epoch_order
+from hpcpar.data.order import Indices, epoch_order
+from hpcpar.data.source import Region
+from hpcpar.data.split import Batch
+from hpcpar.parallel.regions import deal, fits, tile_box
 from hpcpar.parallel.replicas.shares import Shares
+from hpcpar.parallel.spatial.tensor import Tiling
+from hpcpar.parallel.step import MicroBatch
 from hpcpar.runtime.clock import Clock
+from hpcpar.training.precision import Precision
 
 
 @dataclass(frozen=True)
 class Portion:
-    """One replica's part of one global batch. The lists have an entry for each micro-batch."""
+    """One replica's part of one global batch."""
 
+    samples: int
     global_samples: int
-    sizes: list[int]
-    inputs: list[Any]
-    targets: list[Any]
+    passes: Iterator[list[MicroBatch]]  # each is read only when it is due, and all must be taken
 
-    @property
-    def samples(self) -> int:
-        return sum(self.sizes)
+
+@dataclass(frozen=True)
+class Intake:
+    """What a rank needs of a micro-batch in one of its roles, and the form that it needs it in."""
+
+    layout: Layout
+    role: Role
+    tiling: Tiling | None
+    precision: Precision
+    channels_last: bool
+
+    def request(self, split: str, epoch: int, positions: Indices) -> Request:
+        stage, window = self.role.stage, None
+        if self.tiling:
+            window = partial(tile_region, grid=self.tiling.grid, tile=self.role.tile)
+        else:
+            positions = positions[slice(*deal(len(positions), self.layout.local_replicas)[self.role.local_replica])]
+        return Request(split, epoch, positions, stage == 0, stage == self.layout.stages - 1, window)
+
+    def place(self, batch: Batch, samples: int) -> MicroBatch:
+        inputs, targets = self.precision.place(batch.inputs), self.precision.place(batch.targets)
+        if isinstance(inputs, torch.Tensor):
+            last = self.channels_last and inputs.ndim == 4
+            inputs = inputs.contiguous(memory_format=torch.channels_last if last else torch.contiguous_format)
+        return MicroBatch(
+            self._tiled(inputs, batch), self._tiled(targets, batch) if batch.dense else targets, samples, self.role.copy
+        )
+
+    def _tiled(self, tile: Any, batch: Batch) -> Any:
+        if tile is None or self.tiling is None:
+            return tile
+        return self.tiling.wrap(tile, range(-len(batch.extent), 0), batch.extent)
+
+
+def tile_region(extent: tuple[int, ...], grid: tuple[int, ...], tile: int) -> Region:
+    if len(extent) != len(grid):
+        message = f"A grid of {len(grid)} axes needs samples that are one tensor, of channels and {len(grid)} more dimensions."
+        raise InputError(message, "parallel.spatial.grid")
+    if not fits(extent, grid):
+        message = f"Images of {'x'.join(map(str, extent))} pixels are smaller than the grid. Use fewer tiles."
+        raise InputError(message, "parallel.spatial.grid")
+    return tuple(slice(*span) for span in tile_box(extent, grid, tile))
 
 
 @dataclass(frozen=True)
@@ -37,9 +83,7 @@ class Feed:
     lengths: dict[str, int]  # of each split
     loader: Loader
     shares: Shares
-    replica: int
-    place_inputs: Callable[[Any], Any]
-    place_targets: Callable[[Any], Any]
+    intakes: Sequence[Intake]  # one for each copy of the model
     clock: Clock
 
     def steps(self, split: str) -> int:
@@ -49,35 +93,36 @@ class Feed:
         """Every replica gets one for every global batch, even if it is empty."""
         experiment, batch = self.experiment, self.experiment.train.batch_size
         order = epoch_order(self.lengths[split], experiment.seed, epoch, experiment.data.shuffle and split == "train")
-
-        def request(step: int) -> Request:
-            positions = order[step * batch : (step + 1) * batch]
-            parts = self.shares.divide(len(positions))
-            start = sum(parts[: self.replica])
-            return Request(split, epoch, positions[start : start + parts[self.replica]])
-
+        batches = [order[start : start + batch] for start in range(0, len(order), batch)]
         planned = None
-        for step in range(self.steps(split)):
+        for step, positions in enumerate(batches):
             with self.clock.section("data"):
                 if planned != self.shares.sizes:  # what was read ahead under other shares is of no use
                     planned = self.shares.sizes
-                    ahead, due = itertools.tee(map(request, range(step, self.steps(split))))
-                    batches = self.loader.read(ahead)
-                inputs, targets = next(batches)
-                portion = self._divide(inputs, targets, len(next(due).positions), min(batch, len(order) - step * batch))
-            yield portion
+                    plans, ahead = itertools.tee(self._plan(split, epoch, each) for each in batches[step:])
+                    read = self.loader.read([request for _, request in one] for _, passes in ahead for one in passes)
+                samples, passes = next(plans)
+            yield Portion(samples, len(positions), map(partial(self._take, read), passes))
 
-    def _divide(self, inputs: Any, targets: Any, samples: int, global_samples: int) -> Portion:
-        size = -(-self.shares.sizes[self.replica] // self.experiment.parallel.pipeline.microbatches)
-        starts = range(0, samples, size)
-        return Portion(
-            global_samples,
-            [min(size, samples - start) for start in starts],
-            [self.place_inputs(_rows(inputs, start, size, samples)) for start in starts],
-            [self.place_targets(_rows(targets, start, size, samples)) for start in starts],
-        )
+    def _plan(self, split: str, epoch: int, positions: Indices) -> tuple[int, list[list[tuple[Intake, Request]]]]:
+        """This replica's number of samples in a global batch, and what to read for each micro-batch of each pass."""
+        replica, count = self.intakes[0].role.replica, self.experiment.parallel.pipeline.microbatches
+        parts = self.shares.divide(len(positions))
+        mine = positions[sum(parts[:replica]) :][: parts[replica]]
+        size = -(-self.shares.sizes[replica] // (count * self.experiment.train.accumulate))
+        microbatches = [mine[start : start + size] for start in range(0, len(mine), size)]
+        intakes = self.intakes if split == "train" else self.intakes[:1]
+        return len(mine), [
+            [
+                (intake, intake.request(split, epoch, microbatch))
+                for intake, microbatch in zip(itertools.cycle(intakes), microbatches[start : start + count])
+            ]
+            for start in range(0, len(microbatches), count)
+        ]
 
-
-def _rows(batch: Any, start: int, count: int, of: int) -> Any:
-    # Copies: views would share a version counter, and a model that changes its input in place would trip over it.
-    return batch if count >= of else tree_map_only(torch.Tensor, lambda t: t[start : start + count].clone(), batch)
+    def _take(self, read: Iterator[list[Batch]], plan: list[tuple[Intake, Request]]) -> list[MicroBatch]:
+        with self.clock.section("data"):
+            return [
+                intake.place(batch, len(request.positions))
+                for (intake, request), batch in zip(plan, next(read), strict=True)
+            ]

@@ -9,7 +9,7 @@ import torch
 
 from hpcpar.parallel.replicas.shares import Shares
 from hpcpar.parallel.replicas.sync import Sync
-from hpcpar.parallel.step import Step
+from hpcpar.parallel.step import MicroBatch, Step
 from hpcpar.runtime.group import Group
 from hpcpar.training.feed import Feed, Portion
 from hpcpar.training.objective import Objective, Tally
@@ -29,10 +29,12 @@ class Trainer:
     objective: Objective
     optimizer: torch.optim.Optimizer
     loss_scale: LossScale
-    scoring: Group | None  # the ranks whose losses make up one step's mean; None on a rank that computes no loss
-    tiles: int  # of this rank's stage
-    steps_alone: bool  # whether a replica steps on the mean of its own part, not of the global batch
+    team: Group  # the ranks that take each optimiser step together
+    steps_alone: bool  # whether that is this replica alone, on the mean of its own part of the batch
     reporter: Reporter
+
+    def __post_init__(self) -> None:
+        self._parameters = self.holding.parameters()
 
     def run(self) -> None:
         for epoch in range(self.epochs):
@@ -44,47 +46,45 @@ class Trainer:
             self.reporter.tested(self.feed.lengths["test"], self.evaluate("test"))
 
     def train_epoch(self, epoch: int) -> Tally:
-        tally, parameters = Tally(), self.holding.parameters()
+        tally = Tally()
         self.holding.model.train()
         self.shares.start_epoch()
         for portion in self.feed.portions("train", epoch):
-            for parameter in parameters:
-                parameter.grad = None
             loss = self.compute_gradients(portion, tally)
-            if self.loss_scale.unscale(parameters):
+            if self.loss_scale.unscale(self._parameters):
                 with self.feed.clock.computing():
                     self.optimizer.step()
             self.sync.after_step(portion.samples)
             self.shares.after_step(portion.samples)
-            if self.scoring:
-                self.reporter.step(epoch, loss, self.optimizer.param_groups[0].get("lr"), portion.samples)
+            self.reporter.step(epoch, loss, self.optimizer.param_groups[0].get("lr"), portion.global_samples)
         self.sync.after_epoch()
         return tally
 
     def compute_gradients(self, portion: Portion, tally: Tally) -> Any:
-        """Returns this rank's part of the step's loss."""
-        weight = self._step_weight(portion)
-        parts = []
+        """Leave the gradients of the step's mean loss in the parameters, and return this rank's part of that loss."""
+        for parameter in self._parameters:
+            parameter.grad = None
+        expected = self.objective.expected_weight(portion.samples if self.steps_alone else portion.global_samples)
+        own = Tally()
 
-        def score(index: int, outputs: Any) -> torch.Tensor:
-            part = self.objective.total(outputs, portion.targets[index], portion.sizes[index], tally) / weight
-            parts.append(part.detach())
-            return part if self.loss_scale.value == 1 else part * self.loss_scale.value
+        def score(microbatch: MicroBatch, outputs: Any) -> torch.Tensor:
+            return self.objective.total(microbatch, outputs, own) * (self.loss_scale.value / expected)
 
-        self.step.train(portion.inputs, score)
+        for microbatches in portion.passes:
+            self.step.train(microbatches, score)
         self.sync.after_backward()
-        loss = sum(parts[1:], parts[0]) if parts else 0.0
-        return loss * (portion.samples / portion.global_samples) if self.steps_alone else loss
+        tally.add(own)
+        weight = self._correct_for_labels(expected, own) if self.objective.weighs_labels else expected
+        return own.loss / weight * (portion.samples / portion.global_samples if self.steps_alone else 1)
 
-    def _step_weight(self, portion: Portion) -> Any:
-        """What a step's totals are divided by. Every tile scores the whole output, so a sample counts on each."""
-        if not (self.scoring and self.objective.weighs_labels):
-            return self.tiles * (portion.samples if self.steps_alone else portion.global_samples)
-        weight = self.objective.zero()
-        for targets, size in zip(portion.targets, portion.sizes, strict=True):
-            weight += self.objective.weight(targets, size)
-        weight = self.scoring.all_reduce(weight)
-        return weight.where(weight > 0, 1)
+    def _correct_for_labels(self, expected: float, own: Tally) -> torch.Tensor:
+        """The weight of a step's labels is known only once all are read, so the gradients are rescaled afterwards."""
+        weight = self.team.all_reduce(self.objective.zero() + own.weight)
+        weight = weight.where(weight > 0, expected)
+        gradients = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
+        if gradients and (weight.is_cuda or weight != expected):  # on a GPU, asking would cost more than multiplying
+            torch._foreach_mul_(gradients, (expected / weight).to(gradients[0].dtype))
+        return weight
 
     @torch.no_grad()
     def evaluate(self, split: str) -> Tally:
@@ -92,11 +92,6 @@ class Trainer:
         if split in self.feed.lengths:
             self.holding.model.eval()
             for portion in self.feed.portions(split, epoch=0):
-                self._evaluate(portion, tally)
+                for microbatches in portion.passes:
+                    self.step.evaluate(microbatches, lambda batch, outputs: self.objective.total(batch, outputs, tally))
         return tally
-
-    def _evaluate(self, portion: Portion, tally: Tally) -> None:
-        self.step.evaluate(
-            portion.inputs,
-            lambda at, outputs: self.objective.total(outputs, portion.targets[at], portion.sizes[at], tally),
-        )

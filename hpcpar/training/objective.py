@@ -2,39 +2,44 @@
 
 A mean is a total over a weight. The weight is usually the number of samples, but cross-entropy with class weights or
 ignored labels divides by the weight of its labels, so averaging its means by samples would give another gradient.
+
+On tiles, the loss runs on the tiled output through the same rules as the model, and every tile ends with the same total.
 """
 
 from __future__ import annotations
 
 import copy
 import math
+from dataclasses import dataclass, fields
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map_only
 
 from hpcpar.config.errors import InputError
-from hpcpar.parallel.spatial.halo import gather
+from hpcpar.parallel.spatial.tensor import explaining
+from hpcpar.parallel.step import MicroBatch
 from hpcpar.training.components import Criterion
 from hpcpar.training.precision import Precision
 
-_LABEL_LOSSES = (nn.CrossEntropyLoss, nn.NLLLoss)
+LABEL_LOSSES = (nn.CrossEntropyLoss, nn.NLLLoss)
 
 
+@dataclass
 class Tally:
-    """Running sums that stay on the device until they are read."""
+    """One rank's part of some sums. They stay on the device until they are read."""
 
-    def __init__(self) -> None:
-        self.loss: Any = 0.0
-        self.weight: Any = 0.0
-        self.correct: Any = 0
-        self.labels: Any = 0
+    loss: Any = 0.0
+    weight: Any = 0.0
+    correct: Any = 0
+    labels: Any = 0
+
+    def add(self, other: Tally) -> None:
+        for name, value in vars(other).items():
+            setattr(self, name, getattr(self, name) + value)
 
     def sums(self) -> torch.Tensor:
-        return torch.tensor(
-            [float(self.loss), float(self.weight), float(self.correct), float(self.labels)], dtype=torch.float64
-        )
+        return torch.tensor([float(getattr(self, field.name)) for field in fields(self)], dtype=torch.float64)
 
     @staticmethod
     def means(sums: torch.Tensor) -> tuple[float, float]:
@@ -44,52 +49,67 @@ class Tally:
 
 
 class Objective:
-    def __init__(self, criterion: Criterion, precision: Precision, example: Any, labels_may_be_ignored: bool) -> None:
-        """`example` is a batch of targets."""
+    def __init__(
+        self, criterion: Criterion, precision: Precision, example: Any, trusted_labels: bool, tiles: int
+    ) -> None:
+        """`example` is one sample's targets. `trusted_labels` says that none is negative. `tiles` is the last stage's."""
         if isinstance(criterion, nn.Module):
             criterion = criterion.to(precision.device, precision.dtype)
         self._criterion: Any = criterion
         self._precision = precision
-        self._by_labels = type(criterion) in _LABEL_LOSSES and _are_labels(example)
-        self._ignored = getattr(criterion, "ignore_index", None)
+        self._tiles = tiles
+        self._trusted_labels = trusted_labels
+        self._by_labels = type(criterion) in LABEL_LOSSES and _are_labels(example)
+        self._sample_weight = example.numel() if self._by_labels else 1
         if self._by_labels:
             self._criterion = copy.copy(criterion)
             self._criterion.reduction = "sum"
-        # If not, the weight of a batch is its number of samples, which every rank knows without asking the others.
+        # If not, the weight of a batch follows from its size, which every rank knows without asking the others.
         self.weighs_labels = self._by_labels and (
-            labels_may_be_ignored or self._criterion.weight is not None or self._criterion.ignore_index >= 0
+            not trusted_labels or self._criterion.weight is not None or self._criterion.ignore_index >= 0
         )
 
+    def expected_weight(self, samples: int) -> int:
+        return max(samples, 1) * self._sample_weight
+
     def zero(self) -> torch.Tensor:
-        """A start for adding up weights."""
-        return torch.zeros((), dtype=self._precision.dtype, device=self._precision.device)
+        return torch.zeros((), dtype=torch.float64, device=self._precision.device)
 
-    def weight(self, targets: Any, samples: int) -> Any:
-        if not self.weighs_labels:
-            return samples
-        counted = targets != self._ignored
-        if self._criterion.weight is None:
-            return counted.sum()
-        return (self._criterion.weight[targets.long() * counted] * counted).sum()
-
-    def total(self, outputs: Any, targets: Any, samples: int, tally: Tally) -> torch.Tensor:
-        """The loss of one micro-batch times its weight. It is also added to the tally."""
-        outputs = tree_map_only(torch.Tensor, gather, outputs)
+    def total(self, microbatch: MicroBatch, outputs: Any, tally: Tally) -> torch.Tensor:
+        """This rank's part of a micro-batch's loss times its weight. It is also added to the tally."""
+        targets = microbatch.targets
         self._require_matching(outputs, targets)
-        with self._precision.autocast():
-            loss = self._criterion(outputs, targets.long() if self._by_labels else targets)
-        if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
-            raise InputError("The loss must return one number, as a tensor: the mean over the batch.", "loss")
-        total = loss.reshape(()) if self._by_labels else loss.reshape(()) * samples
+        with explaining(nn.Identity(), outside="the loss"):
+            with self._precision.autocast():
+                loss = self._criterion(outputs, targets.long() if self._by_labels else targets)
+            if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+                raise InputError("The loss must return one number, as a tensor: the mean over the batch.", "loss")
+            weight = self._weight(targets, microbatch.samples)
+            if _classifies(outputs, targets):
+                self._count_correct(outputs.detach(), targets.long(), tally)
+        total = loss.reshape(()) * ((1 if self._by_labels else microbatch.samples) / self._tiles)
         tally.loss += total.detach().double()
-        tally.weight += self.weight(targets, samples)
-        if _classifies(outputs, targets):
-            tally.correct += (outputs.detach().argmax(1) == targets).sum()
-            tally.labels += (targets != self._ignored).sum() if self.weighs_labels else targets.numel()
+        tally.weight += weight / self._tiles
         return total
 
+    def _weight(self, targets: Any, samples: int) -> Any:
+        if not self.weighs_labels:
+            return samples * self._sample_weight
+        counted, weights = targets != self._criterion.ignore_index, self._criterion.weight
+        return (counted if weights is None else weights[targets.long() * counted] * counted).sum().double()
+
+    def _count_correct(self, outputs: torch.Tensor, targets: torch.Tensor, tally: Tally) -> None:
+        correct = outputs.argmax(1) == targets
+        if self._trusted_labels and not self.weighs_labels:
+            tally.labels += targets.numel()
+        else:
+            counted = (targets >= 0) & (targets != getattr(self._criterion, "ignore_index", -1))
+            correct = correct & counted
+            tally.labels += counted.sum()
+        tally.correct += correct.sum()
+
     def _require_matching(self, outputs: Any, targets: Any) -> None:
-        if type(self._criterion) in (*_LABEL_LOSSES, nn.MSELoss) and not isinstance(outputs, torch.Tensor):
+        if type(self._criterion) in (*LABEL_LOSSES, nn.MSELoss) and not isinstance(outputs, torch.Tensor):
             kind = type(outputs).__name__
             raise InputError(
                 f"The model returns a {kind}, but this loss takes a tensor. Name a loss of your own.", "loss"

@@ -38,7 +38,7 @@ def main(contact_file: Path) -> None:
         sys.exit(str(error))
     try:
         _log_to(run.rank_log(identity.rank))
-        _train(run, contact, identity, channel)
+        _work(run, contact, identity, channel)
     except (InputError, RunError) as error:
         print(error, file=sys.stderr)
         channel.fail(str(error), echo=False)
@@ -58,7 +58,7 @@ def _log_to(path: Path) -> None:
     faulthandler.enable()
 
 
-def _train(run: RunDirectory, contact: dict[str, Any], identity: Identity, channel: Channel) -> None:
+def _work(run: RunDirectory, contact: dict[str, Any], identity: Identity, channel: Channel) -> None:
     experiment, placement = read_experiment(run.experiment)[0], Placement(**contact["placement"])
     rank, size = identity.rank, placement.ranks
     if identity.started not in (None, size):
@@ -74,6 +74,7 @@ def _train(run: RunDirectory, contact: dict[str, Any], identity: Identity, chann
         from hpcpar.runtime.device import bind
         from hpcpar.runtime.world import World, rendezvous
         from hpcpar.training.compose import compose
+        from hpcpar.training.verify import verify
         from hpcpar.training.weights import collect_weights, save_weights
 
     layout = Layout.of(experiment.parallel)
@@ -81,10 +82,13 @@ def _train(run: RunDirectory, contact: dict[str, Any], identity: Identity, chann
     clock = Clock(binding.device, experiment.faults.slowdown.get(layout.role(rank).replica, 1.0))
     world = World(rendezvous(channel, contact["address"], rank), rank, size, binding, clock, communicator)
     world.set_threads(placement.cpus_per_rank, experiment.data.workers)
-    trainer = compose(experiment, world, channel.send)
-    trainer.run()
-    if (weights := collect_weights(trainer.holding, layout, world)) is not None:
-        save_weights(weights, run.model)
+    if contact["task"] == "verify":
+        verify(experiment, world, channel.send)
+    else:
+        trainer = compose(experiment, world, channel.send)
+        trainer.run()
+        if (weights := collect_weights(trainer.holding, layout, world)) is not None:
+            save_weights(weights, run.model)
     world.close()
 
 

@@ -6,8 +6,10 @@ import math
 import platform
 import resource
 import socket
+import statistics
 import sys
 import time
+from array import array
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,6 +17,7 @@ import torch
 
 from hpcpar.config.experiment import Experiment
 from hpcpar.config.layout import Layout
+from hpcpar.config.values import crossed
 from hpcpar.results.tables import Row
 from hpcpar.runtime.errors import RunError
 from hpcpar.runtime.world import World
@@ -31,6 +34,7 @@ class Reporter:
         self._world = world
         self._layout = layout
         self._role = layout.role(world.rank)
+        self._scores = world.rank in layout.holders(layout.stages - 1, [self._role.replica])
         self._step = 0
         self._unsent: list[Row] = []
         self._training_seconds = 0.0
@@ -53,21 +57,20 @@ class Reporter:
     def start_epoch(self) -> None:
         clock = self._world.clock
         self._world.everyone.wait_for_all(self._world.device)  # or one rank's slow start would count against another
+        self._speeds = array("d")
         self._before = clock.seconds(), clock.bytes_sent, time.process_time()
         self._epoch_started = self._step_started = self._last_sent = time.perf_counter()
 
     def step(self, epoch: int, loss: Any, lr: Any, samples: int) -> None:
+        """`loss` is this rank's part of it, and `samples` is the size of the global batch."""
         now = time.perf_counter()
-        self._unsent.append(
-            {
-                "step": self._step,
-                "epoch": epoch,
-                "loss": loss,
-                "lr": math.nan if lr is None else float(lr),
-                "samples": 0 if self._role.tile else samples,
-                "seconds": now - self._step_started,
-            }
-        )
+        seconds = now - self._step_started
+        if self._scores:
+            lr = math.nan if lr is None else float(lr)
+            self._unsent.append(
+                {"step": self._step, "epoch": epoch, "loss": loss, "lr": lr, "samples": samples, "seconds": seconds}
+            )
+        self._speeds.append(samples / seconds)
         self._step += 1
         self._step_started = now
         if now - self._last_sent > _SEND_EVERY:
@@ -87,7 +90,7 @@ class Reporter:
             "device": str(world.device),
             "gpu": world.binding.gpu.number if world.binding.gpu else math.nan,
             "threads": torch.get_num_threads(),
-            **vars(self._role),
+            **{key: getattr(self._role, key) for key in ("replica", "stage", "tile", "local_replica")},
             "batch_size": shares[self._role.replica],
             **{f"{section}_seconds": total - seconds_before[section] for section, total in seconds.items()},
             "bytes_sent": world.clock.bytes_sent - bytes_before,
@@ -106,6 +109,7 @@ class Reporter:
             "val_accuracy": val_accuracy,
             "seconds": time.perf_counter() - self._epoch_started,
             "samples_per_second": samples / self._training_seconds,
+            "median_samples_per_second": statistics.median(self._speeds),
         }
         if self._world.rank == 0:
             self._send("rows", table="epochs", rows=[row])
@@ -146,6 +150,8 @@ def _in_words(experiment: Experiment, layout: Layout, cuts: list[str], world: Wo
         parts.append(f"{layout.replicas} replicas with {sync}")
     if cuts:
         parts.append(f"{layout.stages} stages, cut before {', '.join(cuts)}")
-    if tiled := ["x".join(map(str, grid)) for grid in layout.grids if grid]:
+    if tiled := [crossed(grid) for grid in layout.grids if grid]:
         parts.append(f"tiles {', '.join(tiled)}")
+    if layout.local_replicas > 1:
+        parts.append(f"{layout.local_replicas} local replicas")
     return f"Training: {'; '.join(parts)}."

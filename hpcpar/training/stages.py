@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -27,7 +26,7 @@ class Division:
     def choose_cuts(self, layout: Layout, example: Any) -> list[str]:
         if self._layers is None or self._named:
             return self._named
-        return choose_cuts(self._layers, self._split, [math.prod(grid) for grid in layout.grids], example)
+        return choose_cuts(self._layers, self._split, layout.widths, example)
 
     def owners(self, cuts: list[str]) -> dict[str, int]:
         """The stage of each parameter, buffer and entry of the state_dict, by name."""
@@ -41,25 +40,36 @@ class Division:
 
 
 class Holding:
-    """One stage's part of a model's state. The rest is released, but every name stays."""
+    """The part of a model's state that a rank's stages use. The rest is released, but every name stays."""
 
-    def __init__(self, model: nn.Module, owners: dict[str, int], stage: int) -> None:
+    def __init__(self, model: nn.Module, owners: dict[str, int], stages: set[int]) -> None:
         self.model = model
-        self._names = {name for name, owner in owners.items() if owner == stage}
+        self.owners = owners
+        self._stages = {name: stage for name, stage in owners.items() if stage in stages}
         for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-            if name not in self._names:
+            if name not in self._stages:
                 tensor.data = tensor.new_empty(0)
 
-    def parameters(self) -> list[torch.Tensor]:
-        return [parameter for name, parameter in self.model.named_parameters() if name in self._names]
+    def move(self, device: torch.device, channels_last: bool) -> None:
+        self.model.to(device)
+        for parameter in self.model.parameters():
+            if channels_last and parameter.ndim == 4:
+                parameter.data = parameter.data.to(memory_format=torch.channels_last)
 
-    def buffers(self) -> list[torch.Tensor]:
-        return [buffer for name, buffer in self.model.named_buffers() if name in self._names]
+    def parameters(self, stage: int | None = None) -> list[torch.Tensor]:
+        return [parameter for name, parameter in self.model.named_parameters() if self._holds(name, stage)]
 
-    def state(self) -> dict[str, Any]:
-        """This stage's entries of the state_dict, on the CPU, each in memory of its own and in the usual order."""
+    def buffers(self, stage: int | None = None) -> list[torch.Tensor]:
+        return [buffer for name, buffer in self.model.named_buffers() if self._holds(name, stage)]
+
+    def state(self, stage: int, gradients: bool = False) -> dict[str, Any]:
+        """A stage's entries of the state_dict, or its gradients: on the CPU, contiguous, each in memory of its own."""
+        entries = {name: p.grad for name, p in self.model.named_parameters()} if gradients else self.model.state_dict()
         return {
             name: value.to("cpu", memory_format=torch.contiguous_format, copy=True) if torch.is_tensor(value) else value
-            for name, value in self.model.state_dict().items()
-            if name in self._names
+            for name, value in entries.items()
+            if self._holds(name, stage)
         }
+
+    def _holds(self, name: str, stage: int | None) -> bool:
+        return name in self._stages and stage in (None, self._stages[name])

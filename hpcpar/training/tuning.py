@@ -12,15 +12,25 @@ from hpcpar.runtime.meta import meta_batch, meta_module
 from hpcpar.training.precision import Precision
 
 
-def suits_channels_last(model: nn.Module, example: Any, precision: Precision) -> bool:
-    """oneDNN is faster in this order, and so are tensor cores. fp64 uses neither."""
-    helps = precision.mixed if precision.device.type == "cuda" else precision.dtype == torch.float32
-    modules = list(model.modules())
-    if not helps or not any(isinstance(module, nn.Conv2d) for module in modules):
+def suits_channels_last(model: nn.Module, example: Any, samples: float, precision: Precision) -> bool:
+    """Whether a rank that takes so many samples at a time is faster with channels-last images.
+
+    On a GPU, that is so for tensor cores. On a CPU it is so for oneDNN, which fp64 does not use, but only where feature
+    maps outweigh the weights: this order saves rearranging the first, and costs rearranging the second.
+    """
+    on_gpu = precision.device.type == "cuda"
+    helps = precision.mixed if on_gpu else precision.dtype == torch.float32
+    if not helps or not any(isinstance(module, nn.Conv2d) for module in model.modules()):
         return False
-    if any(tensor.ndim == 5 for tensor in (*model.parameters(), *model.buffers())):
+    try:
+        copy = meta_module(model)
+        with torch.device("meta"), torch.no_grad():
+            for training in (False, True):
+                with _Survey() as survey:
+                    copy.train(training)(meta_batch(example, samples=2))
+    except Exception:
         return False
-    return all(type(module).__module__.startswith("torch.nn.") for module in modules) or _never_views(model, example)
+    return on_gpu or survey.features / 2 * samples > survey.weights
 
 
 def can_fuse_optimizer(model: nn.Module) -> bool:
@@ -28,20 +38,16 @@ def can_fuse_optimizer(model: nn.Module) -> bool:
     return not sparse and not any(parameter.is_complex() for parameter in model.parameters())
 
 
-def _never_views(model: nn.Module, example: Any) -> bool:
-    """`x.view(n, -1)`, as many models write it, raises on a channels-last tensor."""
-    try:
-        copy = meta_module(model)
-        with torch.device("meta"), torch.no_grad(), _RefuseViews():
-            for training in (True, False):
-                copy.train(training)(meta_batch(example))
-    except Exception:
-        return False
-    return True
+class _Survey(TorchFunctionMode):
+    """Counts the convolutions' elements, and raises on `x.view(n, -1)` and its like, as channels-last tensors would."""
 
+    features = weights = 0
 
-class _RefuseViews(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if getattr(func, "__name__", "") in ("view", "view_as", "as_strided", "data_ptr") and args[0].ndim >= 4:
             raise ValueError("The model depends on the order of a tensor in memory.")
-        return func(*args, **(kwargs or {}))
+        result = func(*args, **(kwargs or {}))
+        if func is torch.conv2d and len(args) > 1:
+            self.features += result.numel()
+            self.weights += args[1].numel()
+        return result

@@ -14,17 +14,17 @@ from hpcpar.runtime.world import World
 from hpcpar.training.stages import Holding
 
 
-def collect_weights(holding: Holding, layout: Layout, world: World) -> dict[str, Any] | None:
-    """The whole state_dict on rank 0, and None on the others."""
+def collect_weights(holding: Holding, layout: Layout, world: World, gradients: bool = False) -> dict[str, Any] | None:
+    """The whole state_dict, or all gradients, on rank 0; None on the others."""
     mail = Mail(world.everyone)
     senders = [layout.stage_ranks(0, stage)[0] for stage in range(1, layout.stages)]
     if world.rank in senders:
-        mail.send(holding.state(), [0])
+        mail.send(holding.state(layout.role(world.rank).stage, gradients), [0])
         mail.flush()
     if world.rank:
         return None
-    state = holding.model.state_dict()  # for its order, and for the versions that modules note in it
-    state.update(holding.state())
+    state = {} if gradients else holding.model.state_dict()  # for its order, and the versions that modules note in it
+    state.update(holding.state(0, gradients))
     for sender in senders:
         state.update(mail.receive(sender))
     return state

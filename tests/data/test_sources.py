@@ -18,8 +18,8 @@ from PIL import Image
 from hpcpar.config import datasets
 from hpcpar.config.errors import InputError
 from hpcpar.config.experiment import Data
+from hpcpar.data.catalog import open_splits
 from hpcpar.data.order import epoch_order
-from hpcpar.data.splits import open_splits
 from hpcpar.launch.downloads import fetch_missing
 
 RANDOM = np.random.default_rng(0)
@@ -33,7 +33,7 @@ def opened(seed=0, rgb=False, **data):
 
 
 def whole(split):
-    return split.read(np.arange(len(split)), 0)
+    return split.read(np.arange(len(split)), 0)[:2]
 
 
 def write_mnist(folder, compress=True):
@@ -105,7 +105,7 @@ def test_each_epoch_takes_every_sample_once_in_an_order_of_its_own():
 
 def test_a_synthetic_sample_does_not_depend_on_its_batch():
     train = opened(name="synthetic", size="33x47", args={"channels": 2, "classes": 3})["train"]
-    images, labels = train.read(np.arange(40), 0)
+    images, labels = train.read(np.arange(40), 0)[:2]
     assert (images.shape, set(labels.tolist())) == ((40, 2, 33, 47), {0, 1, 2})
     torch.testing.assert_close(train.read(np.array([7]), 5)[0][0], images[7])
     with pytest.raises(InputError, match=r"data.args.clases: Unknown key. Did you mean classes"):

@@ -186,3 +186,66 @@ def steep():
         model[4].weight /= 100
         model[4].bias /= 100
     return model
+
+
+class Masks(Images):
+    """Segmentation, with some pixels unlabelled; or, with `regress`, a field to predict."""
+
+    def __init__(self, regress=False, **arguments):
+        super().__init__(**arguments)
+        self.labels = self.images[:, :2].tanh() if regress else (self.images[:, 1] * 1.5).long() % 4
+        if not regress:
+            self.labels[self.images[:, 2] > 1] = -100
+
+    def __getitem__(self, index):
+        return self.images[index], self.labels[index]
+
+
+class Slides(Masks):
+    """Too large to read whole: it gives only regions, of at most so many pixels."""
+
+    def __init__(self, most=0, dense=True, **arguments):
+        super().__init__(**arguments)
+        self.extent, self.most = self.images.shape[2:], most
+        if not dense:
+            self.labels = Images(**arguments).labels
+
+    def __getitem__(self, index):
+        raise MemoryError
+
+    def read_region(self, index, region):
+        image = self.images[index][(..., *region)]
+        assert image[0].numel() <= self.most
+        return image, self.labels[index][region] if self.labels.ndim > 1 else self.labels[index]
+
+
+def dense(outputs=4):
+    return nn.Sequential(
+        nn.Conv2d(3, 6, 3, padding=1),
+        nn.GroupNorm(2, 6),
+        nn.SiLU(),
+        nn.Conv2d(6, 6, 3, padding=1),
+        nn.Tanh(),
+        nn.Conv2d(6, outputs, 1),
+    )
+
+
+def dice_loss(outputs, targets):
+    predicted, true = outputs.softmax(1), F.one_hot(targets.clamp(min=0), 4).movedim(-1, 1)
+    return (1 - 2 * (predicted * true).sum((2, 3)) / (predicted + true).sum((2, 3))).mean()
+
+
+def resnet18_with_group_norm():
+    import torchvision
+
+    return torchvision.models.resnet18(num_classes=4, norm_layer=lambda channels: nn.GroupNorm(8, channels))
+
+
+def mistiled():
+    """A blur that its author wrongly declared to be pointwise."""
+    from hpcpar import tiling
+
+    blur = tiling.register(lambda x: F.avg_pool2d(x, 3, 1, 1), tiling.pointwise)
+    model = small()
+    model[2] = type("Blur", (nn.Module,), {"forward": lambda _, x: blur(x)})()
+    return model

@@ -74,7 +74,7 @@ def train(experiment, device="cpu"):
     layout = Layout.of(experiment.parallel)
     slowdowns = {rank: experiment.faults.slowdown.get(layout.role(rank).replica, 1) for rank in range(layout.size)}
     results = run_ranks(layout.size, _train, experiment, slowdowns=slowdowns, device=device)
-    rows, steps = {"steps": []}, Collator("step", layout.replicas * len(layout.stage_ranks(0, layout.stages - 1)))
+    rows, steps = {"steps": []}, Collator("step", len(layout.holders(layout.stages - 1)))
     for rank, (_, messages) in enumerate(results):
         for message in messages:
             if message.get("table") == "steps":

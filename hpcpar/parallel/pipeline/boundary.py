@@ -1,8 +1,8 @@
 """What crosses between two stages, which may have different numbers of ranks.
 
 Each forward message is announced by mail, so shapes may change from one micro-batch to the next. A tiled tensor goes
-from each sending tile to the receivers that it overlaps; a whole one goes to each receiver from a single sender.
-Gradients return along the same routes and are summed.
+from each sending tile to the receivers that it overlaps; a whole one goes to each receiver from a single sender. Local
+replicas each take some of the samples. Gradients return along the same routes and are summed.
 """
 
 from __future__ import annotations
@@ -12,10 +12,10 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import torch
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_leaves, tree_map
 
 from hpcpar.config.errors import InputError
-from hpcpar.parallel.regions import Box, cut, extent_of, fits, memory_format, overlap, relative, resized, tile_box
+from hpcpar.parallel.regions import Box, cut, deal, extent_of, fits, memory_format, overlap, relative, resized, tile_box
 from hpcpar.runtime.group import Transfer
 from hpcpar.runtime.mail import Mail
 
@@ -45,10 +45,16 @@ class _Label:
     dtype: torch.dtype
     channels_last: bool
     needs_gradient: bool
+    dealt: bool  # whether its samples are dealt to local replicas
 
     @property
     def extent(self) -> tuple[int, ...]:
         return tuple(self.shape[dim] for dim in self.dims)
+
+    @property
+    def axes(self) -> tuple[int, ...]:
+        """The dimensions of its boxes."""
+        return (0,) * self.dealt + self.dims
 
     def wire(self, tensor: torch.Tensor) -> torch.Tensor:
         """A view in the order of its memory, so that neither end has to transpose."""
@@ -57,7 +63,7 @@ class _Label:
     def empty(self, extent: Sequence[int], device: torch.device) -> torch.Tensor:
         formats = {4: torch.channels_last, 5: torch.channels_last_3d}
         order = formats[len(self.shape)] if self.channels_last else torch.contiguous_format
-        return torch.empty(resized(self.shape, self.dims, extent), dtype=self.dtype, device=device, memory_format=order)
+        return torch.empty(resized(self.shape, self.axes, extent), dtype=self.dtype, device=device, memory_format=order)
 
 
 @dataclass
@@ -71,7 +77,7 @@ class Crossing:
     returned: list[torch.Tensor] = field(default_factory=list)
 
     def transfers(self, tensor: torch.Tensor) -> list[Transfer]:
-        return [(peer, self.label.wire(cut(tensor, self.label.dims, box))) for peer, box in self.routes]
+        return [(peer, self.label.wire(cut(tensor, self.label.axes, box))) for peer, box in self.routes]
 
 
 class Boundary:
@@ -88,22 +94,24 @@ class Boundary:
 
     # The sending stage.
 
-    def announce(self, values: Any) -> tuple[list[Crossing], list[Transfer]]:
+    def announce(self, values: Any, samples: int) -> tuple[list[Crossing], list[Transfer]]:
         """Describe a stage's outputs to the next stage, and return what must then be sent."""
+        dealt = not self._receivers.grid and len(self._receivers.ranks) > 1
+        require_crossable(values, samples if dealt else None)
         crossings: dict[int, Crossing] = {}
 
         def label(value: Any) -> Any:
             if not isinstance(value, torch.Tensor):
-                return _require_plain(value)
+                return value
             if id(value) not in crossings:
                 local, dims = self._tiles.unwrap(value) if self._tiles else (value, ())
                 last = memory_format(local) != torch.contiguous_format
-                new = _Label(len(crossings), tuple(value.shape), dims, local.dtype, last, local.requires_grad)
+                new = _Label(len(crossings), tuple(value.shape), dims, local.dtype, last, local.requires_grad, dealt)
                 crossings[id(value)] = Crossing(new, self._routes(new), local)
             return crossings[id(value)].label
 
-        self._mail.send(tree_map(label, values), self._pen_pals(self._senders, self._receivers))
-        sent = list(crossings.values())
+        announcement, sent = tree_map(label, values), list(crossings.values())
+        self._mail.send(announcement, self._pen_pals(self._senders, self._taking(sent[0].label if sent else None)))
         return sent, [transfer for c in sent if c.tensor is not None for transfer in c.transfers(c.tensor.detach())]
 
     def expect_gradients(self, crossings: list[Crossing]) -> list[Transfer]:
@@ -115,9 +123,11 @@ class Boundary:
                     receives.append((peer, crossing.label.wire(crossing.returned[-1])))
         return receives
 
-    def await_gradients(self) -> list[bool]:
+    def await_gradients(self, crossings: list[Crossing]) -> list[bool]:
         """Which tensors the loss depends on. The others have no gradient, which to an optimiser differs from zero."""
-        return self._mail.receive(self._informant(self._senders, self._receivers))
+        return self._mail.receive(
+            self._informant(self._senders, self._taking(crossings[0].label if crossings else None))
+        )
 
     def backward(self, crossings: list[Crossing], used: list[bool]) -> None:
         tensors, gradients = [], []
@@ -128,7 +138,7 @@ class Boundary:
                 else:
                     gradient = torch.zeros_like(tensor)
                     for (_, box), part in zip(crossing.routes, crossing.returned, strict=True):
-                        cut(gradient, crossing.label.dims, box).add_(part)
+                        cut(gradient, crossing.label.axes, box).add_(part)
                 tensors.append(tensor)
                 gradients.append(gradient)
         if tensors:
@@ -143,7 +153,7 @@ class Boundary:
 
         def prepare(value: Any) -> None:
             if isinstance(value, _Label) and value.number not in crossings:
-                box = self._box(value, self._receivers, self._rank)
+                box = self._box(value, self._rank)
                 crossings[value.number] = Crossing(
                     value, self._routes(value), value.empty(extent_of(box), self._device)
                 )
@@ -171,13 +181,14 @@ class Boundary:
         return tree_map(restore, announcement)
 
     def return_gradients(self, crossings: list[Crossing]) -> list[Transfer]:
-        self._mail.send([c.gradient is not None for c in crossings], self._pen_pals(self._receivers, self._senders))
+        taking = self._taking(crossings[0].label if crossings else None)
+        self._mail.send([c.gradient is not None for c in crossings], self._pen_pals(taking, self._senders))
         sends = []
         for crossing in crossings:
             if crossing.label.needs_gradient:
                 gradient = crossing.gradient
                 if gradient is None:  # the other end has already posted its receive
-                    box = self._box(crossing.label, self._receivers, self._rank)
+                    box = self._box(crossing.label, self._rank)
                     gradient = crossing.label.empty(extent_of(box), self._device).zero_()
                 sends += crossing.transfers(gradient)
         return sends
@@ -187,22 +198,29 @@ class Boundary:
     def _stays_tiled(self, label: _Label) -> bool:
         return bool(label.dims) and fits(label.extent, self._receivers.grid)
 
-    def _box(self, label: _Label, side: Side, rank: int) -> Box:
-        tiled = bool(label.dims) if side is self._senders else self._stays_tiled(label)
-        if tiled:
-            return tile_box(label.extent, side.grid, side.ranks.index(rank))
-        return tuple((0, length) for length in label.extent)
+    def _taking(self, label: _Label | None) -> Side:
+        """The receivers of a micro-batch. A short one may leave the last local replicas out."""
+        return Side(self._receivers.ranks[: label.shape[0]], ()) if label and label.dealt else self._receivers
+
+    def _box(self, label: _Label, rank: int) -> Box:
+        """What a rank on either side holds."""
+        sending = rank in self._senders.ranks
+        side = self._senders if sending else self._receivers
+        index, box = side.ranks.index(rank), tuple((0, length) for length in label.extent)
+        if label.dims if sending else self._stays_tiled(label):
+            box = tile_box(label.extent, side.grid, index)
+        if not label.dealt:
+            return box
+        return (0, label.shape[0]) if sending else deal(label.shape[0], len(side.ranks))[index], *box
 
     def _routes(self, label: _Label) -> list[tuple[int, Box]]:
-        sending = self._rank in self._senders.ranks
-        ours, theirs = (self._senders, self._receivers) if sending else (self._receivers, self._senders)
-        if not label.dims:
-            return [
-                (peer, ()) for peer in (self._pen_pals(ours, theirs) if sending else [self._informant(ours, theirs)])
-            ]
-        mine = self._box(label, ours, self._rank)
-        overlaps = ((peer, overlap(mine, self._box(label, theirs, peer))) for peer in theirs.ranks)
-        return [(peer, relative(box, mine)) for peer, box in overlaps if box]
+        if self._rank in self._senders.ranks:
+            peers = self._taking(label).ranks if label.dims else self._pen_pals(self._senders, self._taking(label))
+        else:
+            peers = self._senders.ranks if label.dims else [self._informant(self._receivers, self._senders)]
+        mine = self._box(label, self._rank)
+        overlaps = ((peer, overlap(mine, self._box(label, peer))) for peer in peers)
+        return [(peer, relative(box, mine)) for peer, box in overlaps if box is not None]
 
     def _informant(self, ours: Side, theirs: Side) -> int:
         """The one rank of the other stage that tells this one what all of them know."""
@@ -228,11 +246,20 @@ class _Arrival(torch.autograd.Function):
         return None, None
 
 
-def _require_plain(value: Any) -> Any:
-    if not isinstance(value, _PLAIN_VALUES):
-        raise InputError(
-            f"A {type(value).__name__} would have to cross between stages, and any gradient through it would be lost. "
-            "Cut where only tensors, numbers, tuples, lists and dicts cross.",
-            "parallel.pipeline.split",
-        )
-    return value
+def require_crossable(values: Any, dealt_samples: int | None) -> None:
+    """`dealt_samples` is the size of the micro-batch, if it goes to local replicas."""
+    for value in tree_leaves(values):
+        if not isinstance(value, (torch.Tensor, *_PLAIN_VALUES)):
+            raise InputError(
+                f"A {type(value).__name__} would have to cross between stages, and any gradient through it would be "
+                "lost. Cut where only tensors, numbers, tuples, lists and dicts cross.",
+                "parallel.pipeline.split",
+            )
+        by_sample = isinstance(value, torch.Tensor) and value.shape[:1] == (dealt_samples,)
+        if dealt_samples and not by_sample and value is not None:
+            what = f"A tensor of the shape {tuple(value.shape)}" if isinstance(value, torch.Tensor) else repr(value)
+            raise InputError(
+                f"{what} would cross into local replicas, which can share only tensors that count samples first. "
+                "Cut elsewhere, or use parallel.replicas.",
+                "parallel.pipeline.local_replicas",
+            )

@@ -1,4 +1,4 @@
-"""Runs one stage through a schedule.
+"""Runs one rank's stage through a schedule.
 
 What an action must send is posted in one batch with what the next action must receive. Neighbours then meet in matching
 batches, so the pipeline cannot deadlock even where a send waits for its receive, as on NCCL.
@@ -7,109 +7,130 @@ batches, so the pipeline cannot deadlock even where a send waits for its receive
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from hpcpar.parallel.pipeline.boundary import Boundary, Crossing
-from hpcpar.parallel.pipeline.schedules import Schedule, forward_only
-from hpcpar.parallel.step import Score
+from hpcpar.parallel.pipeline.gems import Relay
+from hpcpar.parallel.pipeline.schedules import Action
+from hpcpar.parallel.step import MicroBatch, Score
 from hpcpar.runtime.group import Exchange, Group, Transfer
 from hpcpar.runtime.mail import Mail
 
 
+@dataclass(frozen=True)
+class Seat:
+    """A stage that this rank runs, with its neighbours. A rank has one for each copy of the model."""
+
+    forward: Callable[..., Any]
+    before: Boundary | None
+    after: Boundary | None
+    relay: Relay | None = None
+
+
+@dataclass(frozen=True)
+class _InFlight:
+    """A micro-batch between its two passes."""
+
+    received: list[Crossing]
+    sent: list[Crossing]
+    loss: torch.Tensor | None
+
+
 class PipelinedStep:
     def __init__(
-        self,
-        forward: Callable[..., Any],
-        stage: int,
-        stages: int,
-        schedule: Schedule,
-        before: Boundary | None,
-        after: Boundary | None,
-        group: Group,
-        mail: Mail,
+        self, seats: Sequence[Seat], schedule: Callable[[int], list[Action]], group: Group, mail: Mail
     ) -> None:
-        self._stage_forward = forward
-        self._position = stage, stages
+        self._seats = seats
         self._schedule = schedule
-        self._before = before
-        self._after = after
         self._group = group
         self._clock = group.clock
         self._mail = mail
         self._outbox: list[Transfer] = []
         self._under_way: Exchange | None = None
-        # For each micro-batch between its two passes:
-        self._received: dict[int, list[Crossing]] = {}
-        self._sent: dict[int, list[Crossing]] = {}
-        self._losses: dict[int, torch.Tensor] = {}
 
-    def train(self, inputs: Sequence[Any], score: Score) -> None:
-        self._run(self._schedule, inputs, score)
+    def train(self, microbatches: Sequence[MicroBatch], score: Score) -> None:
+        in_flight: dict[int, _InFlight] = {}
+        for backward, index in self._schedule(len(microbatches)):
+            microbatch = microbatches[index]
+            seat = self._seats[microbatch.copy]
+            if not backward:
+                if seat.relay and index:
+                    self._send_now()  # it belongs to the other copy, whose neighbours are other ranks
+                    seat.relay.take()
+                if microbatch.samples:
+                    in_flight[index] = self._forward(seat, microbatch, score)
+                if seat.relay and (index + 1 < len(microbatches) or microbatch.copy):
+                    seat.relay.give()
+            elif microbatch.samples:
+                self._backward(seat, in_flight.pop(index))
+        self._send_now()
+        if microbatches and microbatches[-1].copy and (relay := self._seats[0].relay):
+            relay.take()  # the first copy starts the next step, validates, and is saved
+        self._finish()
 
-    def evaluate(self, inputs: Sequence[Any], score: Score) -> None:
-        self._run(forward_only, inputs, score)
+    def evaluate(self, microbatches: Sequence[MicroBatch], score: Score) -> None:
+        for microbatch in microbatches:
+            if microbatch.samples:
+                self._forward(self._seats[0], microbatch, score)
+        self._send_now()
+        self._finish()
 
-    def _run(self, schedule: Schedule, inputs: Sequence[Any], score: Score) -> None:
-        for backward, index in schedule(*self._position, len(inputs)):
-            if backward:
-                self._backward(index)
-            else:
-                self._forward(index, inputs[index], score)
-        last = self._post([])
-        self._complete(last)
-        with self._clock.section("idle"):
-            last.finish()
-            self._mail.flush()
-
-    def _forward(self, index: int, microbatch: Any, score: Score) -> None:
-        values = (microbatch,)
+    def _forward(self, seat: Seat, microbatch: MicroBatch, score: Score) -> _InFlight:
+        values = (microbatch.inputs,)
         received: list[Crossing] = []
-        if self._before:
+        if seat.before:
             with self._clock.section("idle"):
-                announcement, received, receives = self._before.await_announcement()
+                announcement, received, receives = seat.before.await_announcement()
             self._complete(self._post(receives))
-            values = self._before.unpack(announcement, received)
+            values = seat.before.unpack(announcement, received)
         else:
-            self._complete(self._post([]))
+            self._send_now()
         with self._clock.computing():
-            outputs = self._stage_forward(*values)
-            loss = None if self._after else score(index, outputs)
-        sent: list[Crossing] = []
-        if self._after:
-            sent, self._outbox = self._after.announce(outputs)
-        if torch.is_grad_enabled():
-            self._received[index], self._sent[index] = received, sent
-            if loss is not None:
-                self._losses[index] = loss
+            outputs = seat.forward(*values)
+            if not seat.after:
+                return _InFlight(received, [], score(microbatch, outputs))
+        sent, self._outbox = seat.after.announce(outputs, microbatch.samples)
+        return _InFlight(received, sent, None)
 
-    def _backward(self, index: int) -> None:
-        received, sent = self._received.pop(index), self._sent.pop(index)
-        if self._after:
-            exchange = self._post(self._after.expect_gradients(sent))
+    def _backward(self, seat: Seat, microbatch: _InFlight) -> None:
+        if seat.after:
+            exchange = self._post(seat.after.expect_gradients(microbatch.sent))
             with self._clock.section("idle"):
-                used = self._after.await_gradients()
+                used = seat.after.await_gradients(microbatch.sent)
             self._complete(exchange)
             with self._clock.computing():
-                self._after.backward(sent, used)
-        else:
-            self._complete(self._post([]))
+                seat.after.backward(microbatch.sent, used)
+        elif microbatch.loss is not None:
+            self._send_now()
             with self._clock.computing():
-                self._losses.pop(index).backward()
-        if self._before:
-            self._outbox = self._before.return_gradients(received)
+                microbatch.loss.backward()
+        if seat.before:
+            self._outbox = seat.before.return_gradients(microbatch.received)
 
     def _post(self, receives: list[Transfer]) -> Exchange:
         sends, self._outbox = self._outbox, []
         with self._clock.section("comm"):
             return self._group.start_exchange(sends, receives)
 
+    def _send_now(self) -> None:
+        if self._outbox:
+            self._complete(self._post([]))
+
     def _complete(self, exchange: Exchange) -> None:
-        """Wait for the receives. Sends may go on during one action, which bounds the memory that they hold."""
+        """Wait for the receives. Sends may go on until the next exchange, which bounds the memory that they hold."""
         with self._clock.section("comm"):
             exchange.receive()
         if self._under_way:
             with self._clock.section("idle"):
                 self._under_way.finish()
         self._under_way = exchange
+
+    def _finish(self) -> None:
+        with self._clock.section("idle"):
+            if self._under_way:
+                self._under_way.finish()
+            self._under_way = None
+            self._mail.flush()

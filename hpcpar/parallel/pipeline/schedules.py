@@ -5,6 +5,9 @@ GPipe     stage 0   F0 F1 F2 F3 .  .  B0 B1 B2 B3        holds every micro-batch
 
 1F1B      stage 0   F0 F1 .  B0 F2 B1 F3 B2 .  B3        holds at most one for each stage after it, and its own
           stage 1      F0 B0 F1 B1 F2 B2 F3 B3
+
+GEMS      rank 0    F0 .  .  B0 F1 B1 F2 .  .  B2        holds one. Odd micro-batches run on a second copy of the
+          rank 1       F0 B0 F1 .  .  B1 F2 B2           model, whose stages lie on the ranks in reverse order
 """
 
 from __future__ import annotations
@@ -21,10 +24,6 @@ class Action(NamedTuple):
 Schedule = Callable[[int, int, int], list[Action]]  # from a stage, the number of stages, and of micro-batches
 
 
-def forward_only(stage: int, stages: int, microbatches: int) -> list[Action]:
-    return [Action(False, index) for index in range(microbatches)]
-
-
 def gpipe(stage: int, stages: int, microbatches: int) -> list[Action]:
     return [Action(backward, index) for backward in (False, True) for index in range(microbatches)]
 
@@ -39,4 +38,8 @@ def one_forward_one_backward(stage: int, stages: int, microbatches: int) -> list
     ]
 
 
-SCHEDULES: dict[str, Schedule] = {"gpipe": gpipe, "1f1b": one_forward_one_backward}
+def gems(stage: int, stages: int, microbatches: int) -> list[Action]:
+    return [Action(backward, index) for index in range(microbatches) for backward in (False, True)]
+
+
+SCHEDULES: dict[str, Schedule] = {"gpipe": gpipe, "1f1b": one_forward_one_backward, "gems": gems}

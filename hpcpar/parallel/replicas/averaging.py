@@ -30,7 +30,7 @@ class Averaging:
         communicator: Intracomm,
         clock: Clock,
     ) -> None:
-        """`within` syncs the tiles of this replica. `communicator` joins this rank's twins in the other replicas."""
+        """`within` syncs the ranks of this replica. `communicator` joins this rank's twins in the other replicas."""
         self._flats = [Flat(kind) for kind in by_type(p for p in parameters if p.requires_grad)]
         self._buffers = buffers
         self._every = every
@@ -52,6 +52,7 @@ class Averaging:
     def after_epoch(self) -> None:
         if self._steps:
             self._average()
+        self._within.after_epoch()
 
     @torch.no_grad()
     def _average(self) -> None:

@@ -24,20 +24,36 @@ class Sync(Protocol):
 
 
 class GradientSum:
-    """Sums gradients over the ranks that hold the same stage: its tiles, and its replicas.
+    """Each loss is already weighted by its part of the batch, so the sum of the gradients is that of the mean."""
 
-    Each loss is already weighted by its part of the global batch, so the sum is the gradient of the mean.
-    """
+    def __init__(self, stages: Sequence[StageSum]) -> None:
+        """A rank that holds two stages lists them in order, as its peers do."""
+        self._stages = stages
+
+    def after_backward(self) -> None:
+        for stage in self._stages:
+            stage.sum_gradients()
+
+    def after_step(self, samples: int) -> None:
+        pass
+
+    def after_epoch(self) -> None:
+        for stage in self._stages:
+            stage.share_buffers()
+
+
+class StageSum:
+    """The ranks that hold one stage: its tiles, local replicas, copies and replicas."""
 
     def __init__(self, parameters: Sequence[torch.Tensor], buffers: Buffers, group: Group) -> None:
         self._group = group
         self._buffers = buffers
-        trained = [parameter for parameter in parameters if parameter.requires_grad and group.size > 1]
+        trained = [parameter for parameter in parameters if parameter.requires_grad]
         # The spare elements count the ranks on which each parameter has a gradient.
         self._flats = [Flat(kind, spare=len(kind)) for kind in by_type(trained)]
 
     @torch.no_grad()
-    def after_backward(self) -> None:
+    def sum_gradients(self) -> None:
         for flat in self._flats:
             complete = self._fill(flat)
             self._group.wait_for_all(flat.buffer.device)
@@ -47,10 +63,7 @@ class GradientSum:
             for parameter, view, is_used in zip(flat.tensors, flat.views, used, strict=True):
                 parameter.grad = view if is_used else None
 
-    def after_step(self, samples: int) -> None:
-        pass
-
-    def after_epoch(self) -> None:
+    def share_buffers(self) -> None:
         self._group.broadcast(self._buffers())
 
     def _fill(self, flat: Flat) -> bool:

@@ -5,15 +5,15 @@ Every tile must make the same calls in the same order. Autograd then undoes them
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch.autograd.function import once_differentiable
 
-from hpcpar.parallel.regions import cut, extent_of, memory_format, resized, tile_spans
-from hpcpar.parallel.spatial.routes import Routes, Wants, plan_routes
+from hpcpar.parallel.regions import Box, Span, cut, extent_of, fits, memory_format, resized, tile_spans
+from hpcpar.parallel.spatial.routes import Routes, Wants, held_spans, holds, plan_from_margin, plan_routes
 from hpcpar.parallel.spatial.tensor import TiledTensor
 from hpcpar.runtime.group import Group
 
@@ -30,10 +30,13 @@ def fetch(
     Where `then` saves the rectangle for its backward pass, only the halos are kept: the tile itself is usually saved
     already, by the layer before, and a second copy would throw away half of the memory that tiling gains.
     """
-    tiling, local = x.tiling, x.local
-    if wants == tuple(map(tile_spans, x.extent, tiling.grid)):
-        return then(local) if then else local
-    routes = plan_routes(x.extent, tiling.grid, tiling.group.index, wants, wrap)
+    tiling = x.tiling
+    if wants == held_spans(x.extent, tiling.grid, x.margins):
+        return then(x.held) if then else x.held
+    if any(x.margins) and not wrap and holds(x.extent, tiling.grid, x.margins, wants):
+        local, routes = x.held, plan_from_margin(x.extent, tiling.box(x.extent, x.margins), tiling.mine(wants))
+    else:
+        local, routes = x.local, plan_routes(x.extent, tiling.grid, tiling.group.index, wants, wrap)
     assembly = _Assembly(routes, x.dims, tiling.group, fill)
     rectangle: torch.Tensor = _Fetch.apply(local, assembly)
     halos, assembly.halos = assembly.halos, []
@@ -53,11 +56,44 @@ def fetch(
         return then(rectangle)
 
 
-def gather(x: torch.Tensor) -> torch.Tensor:
-    """The whole tensor, on every tile."""
+def gather(x: Any) -> Any:
+    """The whole of a tiled tensor, on every tile. Anything else stays as it is."""
     if not isinstance(x, TiledTensor):
         return x
-    return fetch(x, tuple(((0, length),) * parts for length, parts in zip(x.extent, x.tiling.grid, strict=True)))
+    everything = tuple(((0, length),) * parts for length, parts in zip(x.extent, x.tiling.grid, strict=True))
+    whole = fetch(x, everything)
+    return whole.clone() if whole is x.held else whole  # margins can cover a small image
+
+
+def produce(
+    x: TiledTensor,
+    extent: Sequence[int],
+    source: Callable[[int, Span], Span],
+    compute: Callable[[torch.Tensor, Box, Box], torch.Tensor] | None = None,
+    fill: float = 0.0,
+    wrap: bool = False,
+) -> torch.Tensor:
+    """A new tensor of `extent`: tiled, or whole on every tile if it is smaller than the grid.
+
+    `source(axis, span)` is the input that a span of the output needs. `compute(input, its box, the output's box)`
+    makes the output from it, and by default takes it as it is.
+    """
+    grid = x.tiling.grid
+    tiled = fits(extent, grid)
+    outputs = [tile_spans(n, parts) if tiled else ((0, n),) * parts for n, parts in zip(extent, grid, strict=True)]
+    wants = tuple(tuple(source(axis, span) for span in spans) for axis, spans in enumerate(outputs))
+    boxes = x.tiling.mine(wants), x.tiling.mine(outputs)
+    result = fetch(x, wants, fill, wrap, then=(lambda part: compute(part, *boxes)) if compute else None)
+    if result is x.held:
+        result = result.clone()
+    return x.like(result, extent) if tiled else result
+
+
+def stack_over_tiles(own: torch.Tensor, group: Group) -> torch.Tensor:
+    """Every tile's small tensor, stacked."""
+    stack = own.new_zeros((group.size, *own.shape))
+    stack[group.index] = own
+    return sum_over_tiles(stack, group)
 
 
 def sum_over_tiles(partial: torch.Tensor, group: Group) -> torch.Tensor:

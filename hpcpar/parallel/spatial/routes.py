@@ -14,7 +14,7 @@ import itertools
 from dataclasses import dataclass
 from functools import lru_cache
 
-from hpcpar.parallel.regions import Box, Span, grid_position, tile_spans
+from hpcpar.parallel.regions import Box, Span, extent_of, grid_position, overlap, relative, tile_spans, widen
 
 Wants = tuple[tuple[Span, ...], ...]  # for each axis, the span that each row, or column, of tiles wants
 
@@ -52,8 +52,34 @@ def plan_routes(extent: tuple[int, ...], grid: tuple[int, ...], tile: int, wants
         if (peer := _number(position, grid)) != tile:
             receives.append((peer, target))
     mine = tuple(spans[index] for _, _, index, spans in axes)
-    size = tuple(stop - start for start, stop in mine)
-    return Routes(size, tuple(kept), tuple(sends), tuple(receives), () if wrap else _outside(mine, extent))
+    return Routes(extent_of(mine), tuple(kept), tuple(sends), tuple(receives), () if wrap else _outside(mine, extent))
+
+
+@lru_cache(maxsize=4096)
+def held_spans(extent: tuple[int, ...], grid: tuple[int, ...], margins: tuple[int, ...]) -> Wants:
+    """What each row and column of tiles holds."""
+    return tuple(
+        tuple(widen(span, margin, length) for span in tile_spans(length, parts))
+        for length, parts, margin in zip(extent, grid, margins, strict=True)
+    )
+
+
+@lru_cache(maxsize=4096)
+def holds(extent: tuple[int, ...], grid: tuple[int, ...], margins: tuple[int, ...], wants: Wants) -> bool:
+    """Whether no tile wants anything of the image that it does not hold."""
+    return all(
+        held[0] <= max(want[0], 0) and min(want[1], length) <= held[1]
+        for length, helds, spans in zip(extent, held_spans(extent, grid, margins), wants, strict=True)
+        for held, want in zip(helds, spans, strict=True)
+    )
+
+
+@lru_cache(maxsize=4096)
+def plan_from_margin(extent: tuple[int, ...], held: Box, want: Box) -> Routes:
+    """Routes for a tile that already holds all of the image that it wants."""
+    common = overlap(held, want)
+    kept = ((relative(common, held), relative(common, want)),) if common else ()
+    return Routes(extent_of(want), kept, (), (), _outside(want, extent))
 
 
 def _pieces(length: int, parts: int, owner: int, want: Span, wrap: bool) -> list[tuple[Span, Span]]:

@@ -11,14 +11,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
 from hpcpar.config.errors import InputError
-from hpcpar.parallel.regions import Box, cut, fits, resized, tile_box
+from hpcpar.parallel.regions import Box, Span, cut, grid_position, relative, resized, tile_box, widen
 from hpcpar.runtime.group import Group
 
 Operation = Callable[..., Any]
@@ -38,19 +38,19 @@ class UntileableError(Exception):
 
 
 @contextmanager
-def explaining(model: nn.Module) -> Iterator[None]:
+def explaining(model: nn.Module, outside: str = "the model's own forward") -> Iterator[None]:
     try:
         yield
     except UntileableError as error:
         names = {id(module): name for name, module in model.named_modules() if name}
-        layer, trace = "the model's own forward", error.__traceback__
+        layer, trace = outside, error.__traceback__
         while trace:
             if id(module := trace.tb_frame.f_locals.get("self")) in names:
                 layer = f"layer {names[id(module)]} ({type(module).__name__})"
             trace = trace.tb_next
         raise InputError(
             f"{error} cannot run on tiles, in {layer}. Begin an untiled stage at or before that layer, with "
-            "parallel.pipeline.split and parallel.spatial.stages.",
+            "parallel.pipeline.split and parallel.spatial.stages; or give it a rule with hpcpar.tiling.register.",
             "parallel.spatial",
         ) from None
 
@@ -61,15 +61,16 @@ class Tiling:
 
     group: Group
     grid: tuple[int, ...]
-    generator: torch.Generator | None = field(default=None)  # differs between tiles; torch's own must not
+    fuse: int = 1  # layers that one exchange of halos should serve
+    generator: torch.Generator | None = None  # differs between tiles; torch's own must not
 
-    def box(self, extent: Sequence[int]) -> Box:
-        return tile_box(extent, self.grid, self.group.index)
+    def box(self, extent: Sequence[int], margins: Sequence[int] = ()) -> Box:
+        own = tile_box(extent, self.grid, self.group.index)
+        return tuple(map(widen, own, margins, extent)) if any(margins) else own
 
-    def scatter(self, whole: torch.Tensor, dims: Sequence[int]) -> torch.Tensor:
-        """Keep this rank's tile of a tensor that every rank has, unless it is too small to divide."""
-        extent = [whole.shape[dim] for dim in dims]
-        return self.wrap(cut(whole, dims, self.box(extent)), dims, extent) if fits(extent, self.grid) else whole
+    def mine(self, spans: Sequence[Sequence[Span]]) -> Box:
+        """From a span for each row of tiles and for each column, this tile's."""
+        return tuple(axis[at] for axis, at in zip(spans, grid_position(self.group.index, self.grid), strict=True))
 
     def wrap(self, local: torch.Tensor, dims: Sequence[int], extent: Sequence[int]) -> TiledTensor:
         return TiledTensor(local, self, tuple(dim % local.ndim - local.ndim for dim in dims), tuple(extent))
@@ -83,34 +84,63 @@ class TiledTensor(torch.Tensor):
     tiling: Tiling
     dims: tuple[int, ...]  # for each axis of the grid, counted from the end as broadcasting counts
     extent: tuple[int, ...]  # the global lengths along them
-    _local: torch.Tensor
+    margins: tuple[int, ...]  # how far beyond its tile this rank also holds values, left over from a fused exchange
+    _held: torch.Tensor
+    _copies: list[tuple[torch.Tensor, int]]
 
     def __new__(
-        cls, local: torch.Tensor, tiling: Tiling, dims: tuple[int, ...], extent: tuple[int, ...]
+        cls,
+        held: torch.Tensor,
+        tiling: Tiling,
+        dims: tuple[int, ...],
+        extent: tuple[int, ...],
+        margins: tuple[int, ...] = (),
     ) -> TiledTensor:
+        shape = resized(held.shape, dims, extent)
         self = torch.Tensor._make_wrapper_subclass(
-            cls,
-            resized(local.shape, dims, extent),
-            dtype=local.dtype,
-            device=local.device,
-            requires_grad=local.requires_grad,
+            cls, shape, dtype=held.dtype, device=held.device, requires_grad=held.requires_grad
         )
-        self._local, self.tiling, self.dims, self.extent = local, tiling, dims, extent
+        self._held, self.tiling, self.dims, self.extent = held, tiling, dims, extent
+        self.margins, self._copies = margins or (0,) * len(dims), []
         return self
 
     @property
-    def local(self) -> torch.Tensor:
-        """This rank's tile. Autograd follows it, not the wrapper."""
+    def held(self) -> torch.Tensor:
+        """This rank's tile with its margins. Autograd follows it, not the wrapper."""
         # So a custom Function, which sees only the wrapper, would be cut out of the backward pass. Its forward runs
         # with forward-mode gradients off, and it leaves a `grad_fn` on what it returns.
         with torch._C.DisableTorchFunctionSubclass():
             if self.grad_fn is not None or not torch._C._is_fwd_grad_enabled():
                 raise UntileableError("A custom torch.autograd.Function")
-        return self._local
+        if any(copy._version != version for copy, version in self._copies):
+            raise UntileableError("An in-place change that must show through a slice or a flattened view")
+        return self._held
 
-    def like(self, local: torch.Tensor, extent: Sequence[int] | None = None) -> TiledTensor:
+    @property
+    def local(self) -> torch.Tensor:
+        """This rank's tile. The margins are given up, since a change to the tile would leave them stale."""
+        return self.shrink((0,) * len(self.dims))
+
+    def within(self, margins: tuple[int, ...]) -> torch.Tensor:
+        """A view of the tile with narrower margins."""
+        if margins == self.margins:
+            return self.held
+        wanted, held = (self.tiling.box(self.extent, each) for each in (margins, self.margins))
+        return cut(self.held, self.dims, relative(wanted, held))
+
+    def shrink(self, margins: tuple[int, ...]) -> torch.Tensor:
+        self._held, self.margins = self.within(margins), margins
+        return self._held
+
+    def like(self, local: torch.Tensor, extent: Sequence[int] = (), margins: tuple[int, ...] = ()) -> TiledTensor:
         """Another tensor that is tiled along the same dimensions."""
-        return TiledTensor(local, self.tiling, self.dims, self.extent if extent is None else tuple(extent))
+        return TiledTensor(local, self.tiling, self.dims, tuple(extent) or self.extent, margins)
+
+    def watch(self, copy: torch.Tensor) -> None:
+        """In plain PyTorch `copy` would share this tensor's memory, so refuse to go on if it is ever changed."""
+        counter = copy.detach()
+        counter.data = copy.new_empty(0)  # keeps the count of changes, and lets the memory go
+        self._copies.append((counter, counter._version))
 
     @classmethod
     def __torch_function__(cls, func: Operation, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -119,7 +149,10 @@ class TiledTensor(torch.Tensor):
                 return func(*args, **(kwargs or {}))
         if func not in RULES:
             raise UntileableError(torch.overrides.resolve_name(func) or getattr(func, "__name__", str(func)))
-        return RULES[func](func, *args, **(kwargs or {}))
+        if kwargs and kwargs.get("out") is not None:
+            raise UntileableError(f"{func.__name__} with out=")
+        kwargs = {key: value for key, value in (kwargs or {}).items() if key != "out"}
+        return RULES[func](func, *args, **kwargs)
 
     @classmethod
     def __torch_dispatch__(cls, func: Operation, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -137,6 +170,7 @@ _QUESTIONS = {
         for name in ("shape", "ndim", "dtype", "device", "layout", "is_cuda", "is_cpu", "is_meta", "is_sparse")
     ),
     *(getattr(torch.Tensor, name).__get__ for name in ("is_nested", "is_quantized", "requires_grad")),
+    torch.Tensor.__hash__,
     torch.numel,
     torch.is_floating_point,
     torch.is_complex,

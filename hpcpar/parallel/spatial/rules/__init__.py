@@ -1,8 +1,31 @@
 """One rule for each operation that a `TiledTensor` allows. Importing this package registers them all.
 
-A rule returns a tiled tensor, or a plain one that is the same on every tile.
+A rule returns a tiled tensor, or a plain one that is the same on every tile. Whatever it fetches must stay in its
+result's graph on every tile, even where it is empty, or the tiles' backward passes would not meet.
 """
 
-from hpcpar.parallel.spatial.rules import dropout, norms, pointwise, reductions, shapes, windows
+from hpcpar.parallel.spatial.rules import (
+    channels,
+    dropout,
+    indexing,
+    losses,
+    norms,
+    pointwise,
+    reductions,
+    resampling,
+    shapes,
+    windows,
+)
 
-__all__ = ["dropout", "norms", "pointwise", "reductions", "shapes", "windows"]
+__all__ = [
+    "channels",
+    "dropout",
+    "indexing",
+    "losses",
+    "norms",
+    "pointwise",
+    "reductions",
+    "resampling",
+    "shapes",
+    "windows",
+]

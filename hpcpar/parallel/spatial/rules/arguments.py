@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch.nn import functional as F
+from torch.utils._pytree import tree_map_only
 
 from hpcpar.parallel.spatial.tensor import Operation, TiledTensor, UntileableError
 
@@ -27,13 +28,35 @@ def every_rank(pattern: str) -> list[Operation]:
     return [getattr(F, pattern.format(rank)) for rank in (2, 3)]
 
 
-def per_axis(value: int | Sequence[int], axes: int) -> tuple[int, ...]:
-    values = (value,) if isinstance(value, int) or value is None else tuple(value)
+def per_axis(value: Any, axes: int) -> tuple[Any, ...]:
+    values = tuple(value) if isinstance(value, Sequence) else (value,)
     return values * axes if len(values) == 1 else values
 
 
 def from_end(dim: int, ndim: int) -> int:
     return dim % ndim - ndim
+
+
+def meta_result(operation: Operation, *args: Any, **kwargs: Any) -> Any:
+    """What the operation makes of the whole tensors, without values. torch checks the arguments on the way."""
+
+    def whole(tensor: torch.Tensor) -> torch.Tensor:
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+
+    args, kwargs = tree_map_only(torch.Tensor, whole, (args, kwargs))
+    return operation(*args, **kwargs)
+
+
+def moved(x: TiledTensor, local: torch.Tensor, dims: Sequence[int]) -> TiledTensor:
+    """A result that has the tiled dimensions of `x` in other places."""
+    return x.tiling.wrap(local, dims, x.extent)
+
+
+def without(x: TiledTensor, local: torch.Tensor, removed: Sequence[int]) -> TiledTensor:
+    """A result that may have lost some untiled dimensions of `x`, which are counted from the end."""
+    if local.ndim == x.ndim:
+        return x.like(local)
+    return moved(x, local, [dim + sum(other > dim for other in removed) for dim in x.dims])
 
 
 def require_image(operation: Operation, x: Any, *others: Any) -> TiledTensor:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.nn import functional as F
 
-from hpcpar.parallel.regions import cut
+from hpcpar.parallel.regions import cut, resized
 from hpcpar.parallel.spatial.halo import gather
-from hpcpar.parallel.spatial.rules.arguments import every_form
+from hpcpar.parallel.spatial.rules.arguments import every_form, meta_result
 from hpcpar.parallel.spatial.tensor import Operation, TiledTensor, UntileableError, rule
 
 _ACTIVATIONS = """celu elu gelu hardshrink hardsigmoid hardswish hardtanh leaky_relu logsigmoid mish relu relu6 selu
@@ -20,7 +21,7 @@ _ARITHMETIC = """abs add addcdiv addcmul atan atan2 ceil clamp clamp_max clamp_m
 _LOGIC = """eq ge gt isfinite isinf isnan le logical_and logical_not logical_or lt ne"""
 _OPERATORS = """abs add and eq ge gt iadd idiv imul invert ipow isub itruediv le lt mul ne neg or pow radd rdiv rmul
     rpow rsub rtruediv sub truediv"""
-_COPIES = """bfloat16 bool clone contiguous detach double float half int long"""
+_COPIES = """bfloat16 bool clone contiguous copy_ double fill_ float half int long zero_"""
 
 
 @rule(
@@ -33,21 +34,30 @@ _COPIES = """bfloat16 bool clone contiguous detach double float half int long"""
     torch.zeros_like,
 )
 def pointwise(operation: Operation, *args: Any, **kwargs: Any) -> Any:
-    if kwargs.get("out") is not None:
-        raise UntileableError(f"{operation.__name__} with out=")
-    name = operation.__name__
+    """The rule for an operation whose result at a position depends only on its operands there."""
+    name = getattr(operation, "__name__", "")
     in_place = (name.startswith("__i") and name != "__invert__") or (name.endswith("_") and not name.endswith("__"))
     tiled = [value for value in (*args, *kwargs.values()) if isinstance(value, TiledTensor)]
     first = tiled[0]
     if any((other.dims, other.extent) != (first.dims, first.extent) for other in tiled):
+        torch.broadcast_shapes(*(other.shape for other in tiled))
         raise UntileableError(f"{name} of tensors that are tiled differently")
     if in_place and not isinstance(args[0], TiledTensor):
         # The target is whole on every tile, and must stay the same on all.
         return operation(*map(gather, args), **{key: gather(value) for key, value in kwargs.items()})
-    result = operation(*(tile_of(arg, first) for arg in args), **{key: tile_of(v, first) for key, v in kwargs.items()})
+    margins = common_margins(tiled)
+    mine = first.shrink(margins)
+    result = operation(
+        *(tile_of(arg, first) for arg in args), **{key: tile_of(value, first) for key, value in kwargs.items()}
+    )
     if result is NotImplemented:
         return result
-    return first if result is first.local else first.like(result)
+    return first if result is mine else first.like(result, margins=margins)
+
+
+@rule(torch.detach, torch.Tensor.detach, torch.Tensor.data.__get__)  # type: ignore[attr-defined]
+def _detach(operation: Operation, input: TiledTensor) -> Any:
+    return input.like(input.local.detach())
 
 
 @rule(torch.where, torch.Tensor.where)
@@ -61,30 +71,45 @@ def _where(operation: Operation, *args: Any, **kwargs: Any) -> Any:
 def _prelu(operation: Operation, input: TiledTensor, weight: torch.Tensor) -> Any:
     if weight.numel() > 1 and 1 - input.ndim in input.dims:
         raise UntileableError("prelu with a slope for each position")
-    return input.like(operation(input.local, weight))
+    return input.like(operation(input.held, weight), margins=input.margins)
 
 
 @rule(torch.Tensor.to, torch.Tensor.type_as, torch.Tensor.type)
 def _convert(operation: Operation, *args: Any, **kwargs: Any) -> Any:
     """A tensor among the arguments is only an example of a type."""
     x = args[0]
-    result = operation(*(arg.local if isinstance(arg, TiledTensor) else arg for arg in args), **kwargs)
+    result = operation(*(arg.held if isinstance(arg, TiledTensor) else arg for arg in args), **kwargs)
     if not isinstance(x, TiledTensor) or not isinstance(result, torch.Tensor):
         return result
-    return x if result is x.local else x.like(result)
+    return x if result is x.held else x.like(result, margins=x.margins)
+
+
+@rule(torch.Tensor.expand_as, torch.Tensor.expand)
+def _expand(operation: Operation, x: torch.Tensor, *args: Any) -> Any:
+    """Typically a channel gate, `gate.expand_as(x)`."""
+    if not isinstance(x, TiledTensor):
+        return x.expand(args[0].shape)
+    shape = meta_result(operation, x, *args).shape
+    if tuple(shape[dim] for dim in x.dims) != x.extent:
+        raise UntileableError("Broadcasting along a tiled dimension")
+    return x.like(x.local.expand(resized(shape, x.dims, [-1] * len(x.dims))))
 
 
 @rule(*(getattr(torch.Tensor, f"new_{name}") for name in ("empty", "full", "ones", "tensor", "zeros")))
 def _new(operation: Operation, x: TiledTensor, *args: Any, **kwargs: Any) -> Any:
-    return operation(x.local, *args, **kwargs)
+    return operation(x.held, *args, **kwargs)
+
+
+def common_margins(tensors: Sequence[TiledTensor]) -> tuple[int, ...]:
+    return tuple(min(margins) for margins in zip(*(tensor.margins for tensor in tensors), strict=True))
 
 
 def tile_of(value: Any, like: TiledTensor) -> Any:
-    """The part of any operand that meets this rank's tile of `like` under broadcasting."""
+    """The part of any operand that meets what this rank holds of `like`, under broadcasting."""
     if isinstance(value, TiledTensor):
-        return value.local
+        return value.within(like.margins)
     if isinstance(value, torch.Tensor):
-        for dim, length, span in zip(like.dims, like.extent, like.tiling.box(like.extent), strict=True):
+        for dim, length, span in zip(like.dims, like.extent, like.tiling.box(like.extent, like.margins), strict=True):
             if -dim <= value.ndim and value.shape[dim] != 1:
                 if length == 1:
                     raise UntileableError("Broadcasting along a tiled dimension")

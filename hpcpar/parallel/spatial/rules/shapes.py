@@ -1,33 +1,99 @@
-"""Operations that move elements without changing them."""
+"""Operations that rearrange dimensions, or join tensors."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from hpcpar.parallel.spatial.halo import gather
-from hpcpar.parallel.spatial.rules.arguments import from_end
-from hpcpar.parallel.spatial.rules.pointwise import tile_of
+from hpcpar.parallel.regions import cut, extent_of, resized
+from hpcpar.parallel.spatial.halo import fetch, gather
+from hpcpar.parallel.spatial.routes import held_spans
+from hpcpar.parallel.spatial.rules.arguments import every_form, from_end, meta_result, moved
+from hpcpar.parallel.spatial.rules.pointwise import common_margins, tile_of
 from hpcpar.parallel.spatial.tensor import Operation, TiledTensor, UntileableError, rule
 
 
-@rule(torch.cat, torch.concat)
-def _concatenate(operation: Operation, tensors: Sequence[torch.Tensor], dim: int = 0) -> Any:
-    first = next(tensor for tensor in tensors if isinstance(tensor, TiledTensor))
-    if from_end(dim, first.ndim) in first.dims:
-        raise UntileableError("Concatenation along a tiled dimension")
+@rule(torch.cat, torch.concat, torch.concatenate)
+def _concatenate(operation: Operation, tensors: Sequence[torch.Tensor], dim: int = 0, axis: int | None = None) -> Any:
+    tiled = [tensor for tensor in tensors if isinstance(tensor, TiledTensor)]
+    first = tiled[0]
+    dim = from_end(dim if axis is None else axis, first.ndim)
+    if len({resized(tensor.shape, [dim], [0]) for tensor in tensors}) > 1:
+        raise RuntimeError(f"Cannot concatenate the shapes {[tuple(tensor.shape) for tensor in tensors]}.")
+    if any(other.dims != first.dims for other in tiled):
+        raise UntileableError("Concatenation of tensors that are tiled differently")
+    if dim in first.dims:
+        return _extend(tensors, first, first.dims.index(dim))
+    first.shrink(common_margins(tiled))
+    return first.like(torch.cat([tile_of(tensor, first) for tensor in tensors], dim), margins=first.margins)
+
+
+def _extend(tensors: Sequence[torch.Tensor], like: TiledTensor, axis: int) -> TiledTensor:
+    """Concatenate along a tiled dimension: each tile takes from each tensor the part, often empty, that falls on it."""
+    dim, tiling = like.dims[axis], like.tiling
+    extent = resized(like.extent, [axis], [sum(tensor.shape[dim] for tensor in tensors)])
+    spans = held_spans(extent, tiling.grid, (0,) * len(extent))
+    parts, offset = [], 0
     for tensor in tensors:
-        if [tensor.shape[d] for d in first.dims] != list(first.extent):
-            raise RuntimeError(f"Cannot concatenate the shapes {tuple(first.shape)} and {tuple(tensor.shape)}.")
-    return first.like(operation([tile_of(tensor, first) for tensor in tensors], dim))
+        length = tensor.shape[dim]
+        inside = tuple((min(max(a - offset, 0), length), min(max(b - offset, 0), length)) for a, b in spans[axis])
+        wants = (*spans[:axis], inside, *spans[axis + 1 :])
+        parts.append(
+            fetch(tensor, wants) if isinstance(tensor, TiledTensor) else cut(tensor, like.dims, tiling.mine(wants))
+        )
+        offset += length
+    return like.like(torch.cat(parts, dim), extent)
 
 
-@rule(torch.flatten, torch.Tensor.flatten, torch.reshape, torch.Tensor.reshape, torch.Tensor.view)
-def _reshape(operation: Operation, input: TiledTensor, *args: Any, **kwargs: Any) -> Any:
-    """Flattening each sample is where a classifier begins, so the tiles are gathered there."""
-    shape = operation(torch.empty(input.shape, dtype=input.dtype, device="meta"), *args, **kwargs).shape
-    if len(shape) > 2:
-        raise UntileableError(f"{operation.__name__} from {tuple(input.shape)} to {tuple(shape)}")
-    return gather(input).reshape(shape)
+@rule(torch.stack)
+def _stack(operation: Operation, tensors: Sequence[torch.Tensor], dim: int = 0) -> Any:
+    return torch.cat([tensor.unsqueeze(dim) for tensor in tensors], dim)
+
+
+@rule(
+    *(
+        form
+        for form in every_form("permute", "transpose", "swapaxes", "movedim", "moveaxis")
+        if form.__name__[-1] != "_"
+    )
+)
+def _permute(operation: Operation, input: TiledTensor, *args: Any, **kwargs: Any) -> Any:
+    # Each dimension of the probe has its own length, which shows where it went.
+    order = list(operation(torch.empty(tuple(range(input.ndim)), device="cpu"), *args, **kwargs).shape)
+    return moved(input, input.local.permute(order), [order.index(dim % input.ndim) for dim in input.dims])
+
+
+@rule(
+    *every_form("flatten", "unflatten", "reshape"),
+    *(torch.Tensor.view, torch.Tensor.view_as, torch.Tensor.reshape_as),
+    *(torch.squeeze, torch.Tensor.squeeze, torch.unsqueeze, torch.Tensor.unsqueeze),
+)
+def _reshape(operation: Operation, input: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    result = meta_result(operation, input, *args, **kwargs)
+    if not isinstance(input, TiledTensor):
+        return input.reshape(result.shape)
+    if result.dtype == input.dtype:
+        if dims := _surviving(input, result.shape):
+            local = input.local.reshape(resized(result.shape, dims, extent_of(input.tiling.box(input.extent))))
+            return moved(input, local, dims)
+        if result.ndim <= 2 or math.prod(input.extent) <= input.tiling.group.size:
+            # Flattening each sample is where a classifier begins, so the tiles are gathered there.
+            whole = gather(input).reshape(result.shape)
+            input.watch(whole)
+            return whole
+    raise UntileableError(f"{operation.__name__} from {tuple(input.shape)} to {tuple(result.shape)}")
+
+
+def _surviving(x: TiledTensor, shape: Sequence[int]) -> list[int] | None:
+    """Where the tiled dimensions lie in another shape, if none of them is merged or divided."""
+    steps = [(length, math.prod(shape[at + 1 :])) for at, length in enumerate(shape)]
+    found: list[int] = []
+    for dim, length in zip(x.dims, x.extent, strict=True):
+        step = length, math.prod(x.shape[x.ndim + dim + 1 :])
+        if not (places := [at for at, other in enumerate(steps) if other == step and at not in found]):
+            return None
+        found.append(places[0] if dim < max(x.dims) else places[-1])
+    return found

@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import torch
 
-from hpcpar.parallel.regions import Span, fits, tile_spans
-from hpcpar.parallel.spatial.halo import fetch, gather
+from hpcpar.parallel.regions import Box, Span, cut, fits, relative, resized
+from hpcpar.parallel.spatial.halo import fetch, gather, produce
+from hpcpar.parallel.spatial.routes import Wants, held_spans, holds
 from hpcpar.parallel.spatial.rules.arguments import every_rank, per_axis, require_image
 from hpcpar.parallel.spatial.tensor import Operation, TiledTensor, UntileableError, rule
 
@@ -49,17 +51,43 @@ def _windows(axes: int, kernel: Sizes, stride: Sizes, dilation: Sizes, padding: 
 
 
 def _slide(
-    x: TiledTensor, windows: list[Window], fill: float, unpadded: Callable[[torch.Tensor], torch.Tensor]
+    x: TiledTensor, windows: Sequence[Window], fill: float, unpadded: Callable[[torch.Tensor], torch.Tensor]
 ) -> TiledTensor | None:
     """None if the output would be smaller than the grid."""
-    extent = [window.positions(length) for window, length in zip(windows, x.extent, strict=True)]
-    if not fits(extent, x.tiling.grid):
+    plan = _plan(x.extent, x.tiling.grid, x.margins, tuple(windows), x.tiling.fuse)
+    if plan is None:
         return None
-    wants = tuple(
-        tuple(map(window.under, tile_spans(length, parts)))
-        for window, length, parts in zip(windows, extent, x.tiling.grid, strict=True)
-    )
-    return x.like(fetch(x, wants, fill, then=unpadded), extent)
+    extent, margins, wants = plan
+    return x.like(fetch(x, wants, fill, then=unpadded), extent, margins)
+
+
+@lru_cache(maxsize=4096)
+def _plan(
+    extent: tuple[int, ...], grid: tuple[int, ...], margins: tuple[int, ...], windows: tuple[Window, ...], fuse: int
+) -> tuple[tuple[int, ...], tuple[int, ...], Wants] | None:
+    """The output's extent and margins, and the input that each tile needs for them.
+
+    If the input's margins suffice, the output keeps what is left of them. If not, the exchange is made wide enough for
+    `fuse` layers like this one, whose borders each tile then computes for itself.
+    """
+    output = tuple(window.positions(length) for window, length in zip(windows, extent, strict=True))
+    if not fits(output, grid):
+        return None
+
+    def wants(kept: tuple[int, ...]) -> Wants:
+        spans = held_spans(output, grid, kept)
+        return tuple(tuple(map(window.under, axis)) for window, axis in zip(windows, spans, strict=True))
+
+    none = (0,) * len(grid)
+    if holds(extent, grid, margins, wants(none)):
+        kept = tuple(
+            next(m for m in range(margin, -1, -1) if holds(extent, grid, margins, wants(resized(none, [axis], [m]))))
+            for axis, margin in enumerate(margins)
+        )
+    else:
+        reach = max(window.reach for window in windows)  # of any axis: a 1x7 layer is usually followed by a 7x1
+        kept = tuple((fuse - 1) * (reach // 2) * (parts > 1) for parts in grid)
+    return output, kept, wants(kept)
 
 
 @rule(*every_rank("conv{}d"))
@@ -79,6 +107,40 @@ def _convolution(
         windows = [Window(w.kernel, w.stride, w.dilation, (w.reach - 1) // 2, w.reach // 2) for w in windows]
     result = _slide(input, windows, 0.0, lambda x: operation(x, weight, bias, stride, 0, dilation, groups))
     return operation(gather(input), weight, bias, stride, padding, dilation, groups) if result is None else result
+
+
+@rule(*every_rank("conv_transpose{}d"))
+def _transposed_convolution(
+    operation: Operation,
+    input: TiledTensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Sizes = 0,
+    output_padding: Sizes = 0,
+    groups: int = 1,
+    dilation: Sizes = 1,
+) -> Any:
+    """Here a window lies on the output, under each position of the input."""
+    axes = len(require_image(operation, input, weight, bias).dims)
+    windows = _windows(axes, weight.shape[2:], stride, dilation, padding, False)
+    extent = [
+        window.under((0, length))[1] - window.after + extra
+        for window, length, extra in zip(windows, input.extent, per_axis(output_padding, axes), strict=True)
+    ]
+
+    def source(axis: int, span: Span) -> Span:
+        """Every input whose window touches the span; and enough to cover its ends, where windows leave gaps."""
+        window = windows[axis]
+        first, last = span[0] + window.before, span[1] - 1 + window.before
+        touching = [-((window.reach - 1 - position) // window.stride) for position in (first, last)]
+        return min(touching[0], first // window.stride), max(touching[1], last // window.stride) + 1
+
+    def compute(part: torch.Tensor, inputs: Box, outputs: Box) -> torch.Tensor:
+        made = tuple(window.under(span) for window, span in zip(windows, inputs, strict=True))
+        return cut(operation(part, weight, bias, stride, 0, 0, groups, dilation), input.dims, relative(outputs, made))
+
+    return produce(input, extent, source, compute)
 
 
 @rule(*every_rank("max_pool{}d"), torch.max_pool2d, torch.max_pool3d)

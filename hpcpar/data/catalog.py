@@ -1,0 +1,87 @@
+"""The experiment's `data` section, opened: a split for each of training, validation and test."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from hpcpar.config.errors import InputError
+from hpcpar.config.experiment import Component, Data, Normalize
+from hpcpar.config.schema import validate_part
+from hpcpar.data.hdf5 import Hdf5Arguments, open_hdf5
+from hpcpar.data.image_folder import open_image_folder
+from hpcpar.data.order import subset
+from hpcpar.data.own import OwnDataset
+from hpcpar.data.public import open_public
+from hpcpar.data.source import Source
+from hpcpar.data.split import Split
+from hpcpar.data.synthetic import Synthetic, SyntheticArguments
+
+_HELD_OUT = 10  # one training sample in so many validates, where the test split must not
+
+
+def open_splits(data: Data, seed: int, rgb: bool) -> dict[str, Split]:
+    """`train`, and `val` and `test` where there are such."""
+    splits = _built_in(data, seed) if data.name else {}
+    for name, component in (("train", data.train), ("val", data.val), ("test", data.test)):
+        if isinstance(component, Component):
+            splits[name] = _whole(OwnDataset(component, name, seed))
+    for name, split in splits.items():
+        if not len(split):
+            raise InputError(f"The {name} split has no samples.", f"data.{name}")
+    statistics = _statistics(data.normalize, splits["train"].source)
+    return {
+        name: replace(
+            split,
+            indices=subset(split.indices, data.limit if name == "train" else data.eval_limit, seed, name),
+            size=data.size,
+            statistics=statistics,
+            rgb=rgb,
+        )
+        for name, split in splits.items()
+    }
+
+
+def _whole(source: Source) -> Split:
+    return Split(source, np.arange(len(source)))
+
+
+def _built_in(data: Data, seed: int) -> dict[str, Split]:
+    splits = {name: _whole(source) for name, source in _sources(data, seed).items()}
+    test = splits.pop("test", None)
+    if data.test is True:
+        if test is None:
+            raise InputError(f"There is no test split in {data.root}. Add one, or remove this key.", "data.test")
+        splits["test"] = test
+        if "val" not in splits and data.val is None:
+            train = splits["train"]
+            held_out = subset(train.indices, -(-len(train) // _HELD_OUT), seed, "held out")
+            splits["train"] = replace(train, indices=np.setdiff1d(train.indices, held_out))
+            splits["val"] = replace(train, indices=held_out)
+    elif test is not None:
+        splits.setdefault("val", test)
+    return splits
+
+
+def _sources(data: Data, seed: int) -> dict[str, Source]:
+    if data.name == "synthetic":
+        arguments = validate_part(SyntheticArguments, data.args, "data.args")
+        samples = arguments.samples or data.limit or 1024
+        counts = {"train": samples, "val": -(-samples // 4), "test": -(-samples // 4)}
+        return {name: Synthetic(arguments, count, data.size or (32, 32), seed, name) for name, count in counts.items()}
+    if data.name == "hdf5":
+        return dict(open_hdf5(data.root or Path(), validate_part(Hdf5Arguments, data.args, "data.args")))
+    if data.name == "image_folder":
+        return dict(open_image_folder(data.root or Path(), data.size))
+    return dict(open_public(data.name or "", data.root or Path()))
+
+
+def _statistics(normalize: bool | Normalize | None, source: Source) -> tuple[torch.Tensor, torch.Tensor] | None:
+    values = (normalize.mean, normalize.std) if isinstance(normalize, Normalize) else source.statistics
+    if normalize is False or values is None:
+        return None
+    mean, std = (torch.tensor(numbers, dtype=torch.float64) for numbers in values)
+    return mean, std

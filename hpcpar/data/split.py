@@ -1,0 +1,134 @@
+"""One split as training reads it: limited, resized, normalised, and cut to a tile."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.nn import functional as F
+
+from hpcpar.config.errors import InputError
+from hpcpar.data.order import Indices
+from hpcpar.data.source import LabelledSource, Region, Source
+
+Window = Callable[[tuple[int, ...]], Region]  # from an image's size, the region that a rank needs
+
+
+class Batch(NamedTuple):
+    inputs: Any = None
+    targets: Any = None
+    extent: tuple[int, ...] = ()  # of the whole images, if these are only regions of them
+    dense: bool = False  # whether the targets are regions too
+
+
+@dataclass(frozen=True)
+class Split:
+    source: Source
+    indices: Indices  # the samples of the source that are in use
+    size: tuple[int, ...] | None = None
+    statistics: tuple[torch.Tensor, torch.Tensor] | None = None
+    rgb: bool = False  # whether grey images are repeated into three channels
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def read(self, positions: Indices, epoch: int, window: Window | None = None) -> Batch:
+        if window and (extent := self._readable_extent):
+            inputs, targets = self.source.read(self.indices[positions], epoch, region := window(extent))
+            if (found := tuple(inputs.shape[2:])) != (wanted := tuple(span.stop - span.start for span in region)):
+                raise InputError(f"read_region was asked for {wanted} pixels, and returned {found}.", "data")
+            return Batch(self._adjusted(inputs), targets, extent, self._has_dense_targets)
+        inputs, targets = self._resized(*self.source.read(self.indices[positions], epoch))
+        if window is None:
+            return Batch(self._adjusted(inputs), targets)
+        extent = tuple(inputs.shape[2:]) if isinstance(inputs, torch.Tensor) else ()
+        tile, dense = (..., *window(extent)), is_dense(targets, extent)
+        return Batch(self._adjusted(inputs[tile].clone()), targets[tile].clone() if dense else targets, extent, dense)
+
+    def read_targets(self, positions: Indices, epoch: int, window: Window | None = None) -> Batch:
+        """For a rank that needs no inputs: as little of them is read as the source allows."""
+        if isinstance(self.source, LabelledSource):
+            return Batch(targets=self.source.labels(self.indices[positions]))
+        if self._readable_extent and not self._has_dense_targets:
+            return Batch(targets=self.read(positions, epoch, corner(1)).targets)
+        return self.read(positions, epoch, window)._replace(inputs=None)
+
+    def example(self) -> tuple[Any, Any]:
+        """The first sample as a batch. Where regions can be read, it has the true shapes but only one pixel's values."""
+        batch = self.read(np.arange(1), 0, corner(1) if self._readable_extent else None)
+
+        def whole(tensor: torch.Tensor) -> torch.Tensor:
+            return tensor.expand(*tensor.shape[: -len(batch.extent)], *batch.extent)
+
+        return whole(batch.inputs) if batch.extent else batch.inputs, whole(
+            batch.targets
+        ) if batch.dense else batch.targets
+
+    def glimpse(self, position: int) -> Batch:
+        """Enough of a sample to tell it from others."""
+        return self.read(np.array([position]), 0, corner(8) if self._readable_extent else None)
+
+    @property
+    def _readable_extent(self) -> tuple[int, ...] | None:
+        """Resizing needs the whole image."""
+        return self.source.extent if self.size in (None, self.source.extent) else None
+
+    @cached_property
+    def _has_dense_targets(self) -> bool:
+        """Whether the targets' shape follows the region's."""
+        extent = self.source.extent or ()
+        small, large = (self.source.read(self.indices[:1], 0, corner(side)(extent))[1] for side in (1, 2))
+        return isinstance(small, torch.Tensor) and small.shape != large.shape
+
+    def _resized(self, inputs: Any, targets: Any) -> tuple[Any, Any]:
+        if self.size is None or tuple(_images(inputs, "size").shape[2:]) == self.size:
+            return inputs, targets
+        if len(self.size) != inputs.ndim - 2:
+            raise InputError(
+                f"The samples have {inputs.ndim - 2} dimensions after their channels. Give each.", "data.size"
+            )
+        dense = is_dense(targets, tuple(inputs.shape[2:]))
+        return _resize(inputs, self.size), _resize(targets, self.size) if dense else targets
+
+    def _adjusted(self, inputs: Any) -> Any:
+        if self.statistics:
+            channels = _images(inputs, "normalize").shape[1]
+            if any(len(values) not in (1, channels) for values in self.statistics):
+                raise InputError(
+                    f"The images have {channels} channels. Give one value, or one for each.", "data.normalize"
+                )
+            mean, std = (values.to(inputs.dtype).view(-1, *[1] * (inputs.ndim - 2)) for values in self.statistics)
+            inputs = (inputs - mean).div_(std)
+        if self.rgb and isinstance(inputs, torch.Tensor) and inputs.ndim == 4 and inputs.shape[1] == 1:
+            inputs = inputs.repeat(1, 3, 1, 1)
+        return inputs
+
+
+def corner(side: int) -> Window:
+    return lambda extent: tuple(slice(0, min(side, length)) for length in extent)
+
+
+def is_dense(targets: Any, extent: tuple[int, ...]) -> bool:
+    """Whether there is a target for each pixel."""
+    return isinstance(targets, torch.Tensor) and targets.ndim > len(extent) and targets.shape[-len(extent) :] == extent
+
+
+def _images(inputs: Any, key: str) -> torch.Tensor:
+    if not (isinstance(inputs, torch.Tensor) and inputs.ndim in (4, 5) and inputs.is_floating_point()):
+        raise InputError("This needs samples that are floating-point images or volumes, channels first.", f"data.{key}")
+    return inputs
+
+
+def _resize(batch: torch.Tensor, size: tuple[int, ...]) -> torch.Tensor:
+    planes = batch.reshape(len(batch), -1, *batch.shape[-len(size) :])
+    if not batch.is_floating_point():
+        planes = F.interpolate(planes.double(), size, mode="nearest-exact").to(batch.dtype)
+    else:
+        planes = F.interpolate(
+            planes, size, mode="bilinear" if len(size) == 2 else "trilinear", antialias=len(size) == 2
+        )
+    return planes.view(*batch.shape[: -len(size)], *size)

@@ -1,0 +1,114 @@
+"""Unmodified models on tiles at odd sizes, against one process: outputs, gradients and running statistics, in fp64."""
+
+import math
+import re
+
+import pytest
+import torch
+import torchvision
+from torch import nn
+
+from hpcpar.config.errors import InputError
+from hpcpar.models.amoebanet import amoebanet_d
+from hpcpar.models.unet import UNet
+from hpcpar.parallel.spatial.tensor import Tiling, explaining
+from hpcpar.runtime.group import Group
+
+from support.commands import ROOT
+from support.ranks import run_ranks
+from support.tiled import largest_error, scatter, tiling_of
+
+# A member of every family of torchvision's classifiers.
+EXACT = """alexnet convnext_tiny densenet121 efficientnet_b0 efficientnet_v2_s googlenet inception_v3 mnasnet0_5 mobilenet_v2
+    mobilenet_v3_small regnet_x_400mf regnet_y_400mf resnet18 resnet50 resnext50_32x4d shufflenet_v2_x0_5 squeezenet1_1
+    vgg11_bn wide_resnet50_2""".split()  # noqa: SIM905
+REFUSED = ["maxvit_t", "swin_t", "swin_v2_t", "vit_b_32"]
+OURS = {
+    "amoebanet_d": lambda: amoebanet_d(num_classes=5),
+    "unet": lambda: UNet(width=4, depth=3),
+    "unet, group norm": lambda: UNet(width=4, depth=2, norm="group"),
+    "unet, volumes": lambda: UNet((3, 19, 21, 17), width=4, depth=2),
+}
+
+
+def family(name):
+    return re.sub(
+        r"(_?\d[\dx_a-z]*|_(tiny|small|base|large|[tsbmlh])(_?\d+)?)$", "", re.sub(r"_v(\d).*", r"_v\1.", name)
+    ).rstrip(".")
+
+
+def _build(name):
+    if name in OURS:
+        return OURS[name]()
+    options = {"init_weights": False} if name in ("googlenet", "inception_v3") else {}
+    model = torchvision.models.get_model(
+        name, num_classes=5, **options, **({"aux_logits": False} if name == "inception_v3" else {})
+    )
+    if name.startswith("squeezenet"):  # it drops positions before it pools, and such masks depend on the layout
+        model.classifier[0].p = 0
+    if name.startswith("vgg"):  # its 120 million weights after the flattening take long to copy, and tell nothing
+        model.classifier = nn.Sequential(nn.Dropout(), nn.Linear(512 * 7 * 7, 5))
+    return model
+
+
+def _compare(world, name, grid, fuse):
+    torch.manual_seed(0)
+    extent = (19, 21, 17) if len(grid) == 3 else (107, 83) if name in ("alexnet", "inception_v3") else (67, 45)
+    return largest_error(_build(name), torch.randn(2, 3, *extent, dtype=torch.float64), tiling_of(world, grid, fuse))
+
+
+@pytest.mark.parametrize("name", EXACT)
+def test_torchvisions_convolutional_families_are_exact(name):
+    assert max(error for error, _ in run_ranks(2, _compare, name, (2, 1) if len(name) % 2 else (1, 2), 1)) <= 1e-9
+
+
+@pytest.mark.parametrize(
+    ("name", "grid", "fuse"),
+    [
+        ("resnet18", (2, 2), 3),
+        ("amoebanet_d", (2, 2), 1),
+        ("amoebanet_d", (1, 2), 2),
+        ("unet", (3, 2), 1),
+        ("unet, group norm", (2, 2), 2),
+        ("unet, volumes", (2, 2, 1), 1),
+    ],
+)
+def test_models_are_exact_on_larger_grids(name, grid, fuse):
+    for error, stayed_tiled in run_ranks(math.prod(grid), _compare, name, grid, fuse):
+        assert error <= 1e-9
+        assert stayed_tiled == name.startswith("unet")
+
+
+def _refuse(world):
+    for name in REFUSED:
+        with torch.device("meta"):
+            model = torchvision.models.get_model(name)
+        with pytest.raises(InputError, match="cannot run on tiles"), explaining(model):
+            model(
+                scatter(
+                    torch.empty(2, 3, 224, 224, device="meta"), Tiling(Group(range(2), 0, None, world.clock), (2, 1))
+                )
+            )
+    return len(REFUSED)
+
+
+def test_torchvisions_transformers_are_refused():
+    assert run_ranks(1, _refuse) == [len(REFUSED)]
+
+
+def test_the_manual_lists_every_family_as_it_was_tested():
+    families = {family(name) for name in torchvision.models.list_models(torchvision.models)}
+    assert families == {family(name) for name in [*EXACT, *REFUSED]}
+    manual = (ROOT / "docs/tiles.md").read_text()
+    for verdict, names in (("Exact", EXACT), ("Refused", REFUSED)):
+        row = re.search(rf"^\| {verdict} \|(.*)$", manual, re.MULTILINE)[1]
+        assert set(re.findall(r"`(\w+)`", row)) == set(map(family, names))
+
+
+@pytest.mark.parametrize(
+    ("layers", "filters", "count"), [(6, 64, 3_701_096), (18, 256, 122_470_120), (18, 416, 319_024_120)]
+)
+def test_amoebanet_has_its_published_sizes(layers, filters, count):
+    with torch.device("meta"):
+        model = amoebanet_d(layers=layers, filters=filters)
+    assert (len(model), sum(parameter.numel() for parameter in model.parameters())) == (layers + 6, count)
