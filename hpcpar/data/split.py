@@ -58,7 +58,7 @@ class Split:
         return self.read(positions, epoch, window)._replace(inputs=None)
 
     def example(self) -> tuple[Any, Any]:
-        """The first sample as a batch. Where regions can be read, it has the true shapes but only one pixel's values."""
+        """The first sample as a batch. Where regions can be read, it has the true shapes but one pixel's values."""
         batch = self.read(np.arange(1), 0, corner(1) if self._readable_extent else None)
 
         def whole(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,16 +1,32 @@
-"""A quicker start for the programs that import torch."""
+"""What must be set before torch is imported, and a quicker way to import it."""
 
+import ctypes
 import gc
 import importlib
 import os
+import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+_MALLOC = {  # glibc's variable, its number for mallopt, and our value
+    "MALLOC_MMAP_THRESHOLD_": (-3, 4 * 2**20),
+    "MALLOC_TRIM_THRESHOLD_": (-1, 256 * 2**20),
+}
+
+
+def tune_allocator() -> None:
+    """For tensors on the CPU. What the user has set in the environment stays."""
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages: page faults dominate large tensors
+    # Left alone, glibc puts blocks of up to 32 MiB on its heap, where tiles and their slightly larger padded copies
+    # leave holes that can double a rank's memory.
+    if platform.libc_ver()[0] == "glibc" and not _MALLOC.keys() & os.environ.keys():
+        for option, value in _MALLOC.values():
+            ctypes.CDLL(None).mallopt(option, value)
 
 
 @contextmanager
 def importing_torch() -> Iterator[None]:
     """Import, with the garbage collector kept off torch's objects: walking them takes 40% of the import's time."""
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages: on a CPU, page faults dominate large tensors
     gc.disable()
     try:
         importlib.import_module("torch._dynamo")  # the first optimiser would import it

@@ -69,7 +69,7 @@ class Intake:
 
 def tile_region(extent: tuple[int, ...], grid: tuple[int, ...], tile: int) -> Region:
     if len(extent) != len(grid):
-        message = f"A grid of {len(grid)} axes needs samples that are one tensor, of channels and {len(grid)} more dimensions."
+        message = f"A grid of {len(grid)} axes needs inputs with {len(grid)} dimensions after their channels."
         raise InputError(message, "parallel.spatial.grid")
     if not fits(extent, grid):
         message = f"Images of {'x'.join(map(str, extent))} pixels are smaller than the grid. Use fewer tiles."

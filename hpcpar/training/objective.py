@@ -3,7 +3,7 @@
 A mean is a total over a weight. The weight is usually the number of samples, but cross-entropy with class weights or
 ignored labels divides by the weight of its labels, so averaging its means by samples would give another gradient.
 
-On tiles, the loss runs on the tiled output through the same rules as the model, and every tile ends with the same total.
+On tiles, the loss runs on the tiled output through the same rules as the model, and every tile gets the same total.
 """
 
 from __future__ import annotations
@@ -52,7 +52,7 @@ class Objective:
     def __init__(
         self, criterion: Criterion, precision: Precision, example: Any, trusted_labels: bool, tiles: int
     ) -> None:
-        """`example` is one sample's targets. `trusted_labels` says that none is negative. `tiles` is the last stage's."""
+        """`example` is one sample's targets. `trusted_labels`: none is negative. `tiles` is the last stage's."""
         if isinstance(criterion, nn.Module):
             criterion = criterion.to(precision.device, precision.dtype)
         self._criterion: Any = criterion

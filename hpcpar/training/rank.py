@@ -23,7 +23,7 @@ from hpcpar.runtime import mpi
 from hpcpar.runtime.channel import Channel
 from hpcpar.runtime.errors import RunError
 from hpcpar.runtime.identity import Identity, identify
-from hpcpar.runtime.startup import importing_torch
+from hpcpar.runtime.startup import importing_torch, tune_allocator
 
 # An error raised in one of these is most likely another rank's death, felt through a collective.
 _COLLECTIVES = ("torch/distributed/", "hpcpar/runtime/group.py")
@@ -69,6 +69,7 @@ def _work(run: RunDirectory, contact: dict[str, Any], identity: Identity, channe
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(identity.local_rank), WORLD_SIZE=str(size))  # for users' code
     communicator = _start_mpi(experiment, rank, size, channel)
 
+    tune_allocator()
     with importing_torch():
         from hpcpar.runtime.clock import Clock
         from hpcpar.runtime.device import bind

@@ -44,8 +44,8 @@ def refusal(text, *overrides, site="generic"):
         (BASE + "train: {epochs: 5}\n", "exp.yaml:5: train: Set twice, on lines 4 and 5. Keep one."),
         (
             BASE + "parallel:\n  replicas: 2\n  pipeline:\n    microbatches: 5\n",
-            "exp.yaml:8: parallel.pipeline.microbatches: 64 samples over 2 replicas do not divide into 5 micro-batches. "
-            "Use 4 or 8, or set train.batch_size to 60.",
+            "exp.yaml:8: parallel.pipeline.microbatches: 64 samples over 2 replicas do not divide into 5 "
+            "micro-batches. Use 4 or 8, or set train.batch_size to 60.",
         ),
         ("# nothing\n", "exp.yaml: The file is empty."),
     ],
@@ -69,6 +69,13 @@ def test_an_error_gives_the_file_the_line_and_the_fix(text, message):
         (
             "parallel: {pipeline: {schedule: gpip}}",
             "parallel.pipeline.schedule: 'gpip' is not known. Did you mean gpipe?",
+        ),
+        ("parallel: {spatial: {grid: [2x2, 2x1]}}", "parallel.spatial.grid: 2 stages cannot be tiled"),
+        ("parallel: {spatial: {grid: [1x1, 2x1]}, pipeline: {stages: 2}}", "parallel.spatial.grid: All grids need"),
+        ("parallel: {pipeline: {stages: 2, schedule: gems}}", "parallel.pipeline.schedule: GEMS alternates"),
+        (
+            "parallel: {pipeline: {stages: 2, local_replicas: 2}}",
+            "parallel.pipeline.local_replicas: Local replicas share",
         ),
         ("faults: {slowdown: {1: 3}}", "faults.slowdown.1: There is no replica 1"),
         ("optimizer: {name: adamm}", "optimizer.name: 'adamm' is not built in. Did you mean adam?"),

@@ -10,6 +10,7 @@ import tarfile
 import threading
 from dataclasses import replace
 
+import h5py
 import numpy as np
 import pytest
 import torch
@@ -110,6 +111,30 @@ def test_a_synthetic_sample_does_not_depend_on_its_batch():
     torch.testing.assert_close(train.read(np.array([7]), 5)[0][0], images[7])
     with pytest.raises(InputError, match=r"data.args.clases: Unknown key. Did you mean classes"):
         opened(name="synthetic", args={"clases": 3})
+
+
+def write_hdf5(path, **datasets):
+    with h5py.File(path, "w") as file:
+        file.update(datasets)
+    return path
+
+
+def test_hdf5_reads_a_region_of_any_layout_and_type(tmp_path):
+    pixels = RANDOM.integers(65536, size=(5, 9, 8)).astype(">u2")
+    train = opened(name="hdf5", root=write_hdf5(tmp_path / "a.h5", images=pixels, labels=LABELS[:5, None]))["train"]
+    batch = train.read(np.array([3, 1]), 0, lambda extent: (slice(2, 5), slice(0, 4)))
+    torch.testing.assert_close(batch.inputs, torch.tensor(pixels[[3, 1], None, 2:5, :4] / 65535).float())
+    assert (batch.targets.tolist(), batch.extent, batch.dense, train.source.classes()) == ([3, 1], (9, 8), False, 5)
+
+
+def test_hdf5_asks_where_it_would_have_to_guess(tmp_path):
+    path = write_hdf5(tmp_path / "a.h5", images=np.zeros((2, 8, 8, 8)), masks=np.zeros((2, 8, 8), int))
+    with pytest.raises(
+        InputError, match=r"data.args.targets: There is no dataset labels in /. Choose from: images, masks"
+    ):
+        opened(name="hdf5", root=path)
+    with pytest.raises(InputError, match=r"data.args.channels_last: .* could be first or last"):
+        opened(name="hdf5", root=path, args={"targets": "masks"})
 
 
 def save_image(path, pixels):

@@ -105,7 +105,7 @@ def test_a_local_run_leaves_metrics_and_weights_as_designed(tmp_path):
                 "parallel.averaging.every": "epoch",
                 "parallel.spatial": {"grid": "2x1", "stages": 1},
             }
-            | {"parallel.pipeline": {"stages": 2, "microbatches": 2}},
+            | {"parallel.pipeline": {"stages": 2, "microbatches": 2, "schedule": "gems"}},
             2,
         ),
         (
@@ -114,7 +114,7 @@ def test_a_local_run_leaves_metrics_and_weights_as_designed(tmp_path):
             None,
         ),
     ],
-    ids=["every 2 steps, one replica left empty", "tiled pipelines", "resnet18"],
+    ids=["every 2 steps, one replica left empty", "tiled pipelines under gems", "resnet18"],
 )
 def test_averaging_matches_a_simulation_of_its_replicas(tmp_path, changes, microbatch):
     hpcpar("submit", write(tmp_path, changes), "--local", "--no-check", "--out", "run")

@@ -1,4 +1,4 @@
-"""gloo forgives orders of communication that hang NCCL. So record what each rank does, and replay it under NCCL's rules:
+"""gloo forgives orders of communication that hang NCCL. So record each rank, and replay it under NCCL's rules:
 
 - There are no tags: between two ranks of a group, the nth send meets the nth receive.
 - A rank's operations run in order, each to its end. Only the transfers of one batch are under way together.

@@ -19,9 +19,9 @@ from support.ranks import run_ranks
 from support.tiled import largest_error, scatter, tiling_of
 
 # A member of every family of torchvision's classifiers.
-EXACT = """alexnet convnext_tiny densenet121 efficientnet_b0 efficientnet_v2_s googlenet inception_v3 mnasnet0_5 mobilenet_v2
-    mobilenet_v3_small regnet_x_400mf regnet_y_400mf resnet18 resnet50 resnext50_32x4d shufflenet_v2_x0_5 squeezenet1_1
-    vgg11_bn wide_resnet50_2""".split()  # noqa: SIM905
+EXACT = """alexnet convnext_tiny densenet121 efficientnet_b0 efficientnet_v2_s googlenet inception_v3 mnasnet0_5
+    mobilenet_v2 mobilenet_v3_small regnet_x_400mf regnet_y_400mf resnet18 resnet50 resnext50_32x4d
+    shufflenet_v2_x0_5 squeezenet1_1 vgg11_bn wide_resnet50_2""".split()  # noqa: SIM905
 REFUSED = ["maxvit_t", "swin_t", "swin_v2_t", "vit_b_32"]
 OURS = {
     "amoebanet_d": lambda: amoebanet_d(num_classes=5),

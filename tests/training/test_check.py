@@ -33,6 +33,12 @@ from support.experiments import experiment
         ({"parallel.pipeline": {"stages": 2, "split": ["head"]}}, r"split: The model has no module head"),
         ({"parallel.pipeline": {"stages": 3, "split": ["8", "4"]}}, r"split: The stage before 4 would be empty"),
         ({"model.name": "lab:Sometimes", "parallel.pipeline.stages": 2}, r"Sometimes cannot be split into stages"),
+        ({"parallel.spatial.grid": "2x1x1"}, r"grid: A grid of 3 axes needs"),
+        (
+            {"model.name": "lab:Branching", "parallel.spatial": {"grid": "2x1", "stages": 1}}
+            | {"parallel.pipeline": {"stages": 2, "local_replicas": 2, "split": ["third"]}},
+            r"local_replicas: .* would cross into local replicas",
+        ),
         ({"parallel.spatial.grid": "20x1"}, r"grid: Images of 19x17 pixels are smaller than the grid"),
         (
             {"model.name": "lab:spectral", "parallel.spatial.grid": "2x1"},

@@ -96,6 +96,12 @@ def test_one_step_of_resnet18_under_dbs_matches_one_process_with_the_same_micro_
     )
 
 
+def test_resnet18_with_group_norm_matches_one_process_after_dbs_has_moved_its_shares():
+    changes = {"model.name": "lab:resnet18_with_group_norm", "parallel.replicas": 2, **SLOW_DBS, "train.epochs": 1}
+    tables = assert_exact({**changes, "data.train.args": {"count": 24, "size": [40, 40]}, "optimizer.lr": 1e-4})
+    assert tables["ranks"]["batch_size"][0] > tables["ranks"]["batch_size"][1]
+
+
 def test_lenet_in_tiles_and_stages_matches_one_process():
     size = {"size": [28, 28], "channels": 1}
     changes = {"model.name": "lenet", "data.train.args": size, "data.val.args": size, **FOUR_INTO_ONE}

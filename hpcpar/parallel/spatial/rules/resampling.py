@@ -78,7 +78,7 @@ def _probe(
 ) -> Taps:
     """Ask torch for its taps, so that they are its own to the last rounding.
 
-    A comb whose teeth lie further apart than a window is wide meets each window at most once, and so reveals one weight.
+    A comb whose teeth lie further apart than a window is wide meets each window at most once, and reveals one weight.
     A second comb, with teeth as high as their positions, reveals where that weight lies.
     """
     teeth = 4 * math.ceil(length / outputs) + 2 if antialias or mode == "area" else 4
