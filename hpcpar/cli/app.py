@@ -1,5 +1,6 @@
 """The `hpcpar` command. Each command imports what it needs, so that `--help` is quick."""
 
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,6 +25,13 @@ Overrides = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a key, as in train.epochs=5. Repeatable.")
 ]
 Out = Annotated[Path | None, typer.Option(metavar="DIR", help="The run directory, in place of runs/<name>-<time>.")]
+
+
+@app.callback()
+def _before_any_command() -> None:
+    # The processes that we start work in other folders.
+    if folders := os.environ.get("PYTHONPATH"):
+        os.environ["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, folders.split(os.pathsep)))
 
 
 @app.command()

@@ -67,7 +67,7 @@ def _layout(experiment: Experiment) -> Iterator[Problem]:
             "that begins each stage after the first; or change parallel.pipeline.stages.",
             "parallel.pipeline.split",
         )
-    if stages > MAX_RANKS or Layout.of(parallel).size > MAX_RANKS:
+    if Layout.of(parallel).size > MAX_RANKS:
         yield Problem(f"This needs more than {MAX_RANKS:,} ranks. Use fewer replicas, stages or tiles.", "parallel")
     for replica in experiment.faults.slowdown:
         if replica >= parallel.replicas:
@@ -97,7 +97,7 @@ def _tiles(parallel: Parallel) -> Iterator[Problem]:
         yield Problem(
             "All grids need the same number of axes, and one of a single tile must come last.", "parallel.spatial.grid"
         )
-    if parallel.pipeline.local_replicas > 1 and stages <= MAX_RANKS:
+    if parallel.pipeline.local_replicas > 1:
         layout = Layout.of(parallel)
         if not layout.grids[0] or layout.grids[-1]:
             yield Problem(

@@ -30,6 +30,8 @@ from hpcpar.config.values import (
     one_or_more,
 )
 
+Stages = Annotated[Count, Field(le=10_000)]
+
 _DOTTED = r"[^\W\d]\w*(\.[^\W\d]\w*)*"
 
 
@@ -89,7 +91,7 @@ def _switch_or(section: type[Section], example: str) -> tuple[PlainValidator, Pl
             return section.model_validate(value)
         raise ValueError(f"Expected true, false or {example}, but got {value!r}.")
 
-    return PlainValidator(parse), PlainSerializer(lambda v: v if isinstance(v, bool) else v.model_dump(mode="json"))
+    return PlainValidator(parse), PlainSerializer(lambda v: v if isinstance(v, bool) else v.model_dump())
 
 
 _NORMALIZE = _switch_or(Normalize, "{mean: 0.5, std: 0.5}")
@@ -127,7 +129,7 @@ class Train(Section):
 
 class Spatial(Section):
     grid: Grids
-    stages: Count | None = None
+    stages: Stages | None = None
     fuse: Annotated[Count, Field(le=64)] = 1
 
 
@@ -149,7 +151,7 @@ def _split(value: Any) -> Any:
 
 
 class Pipeline(Section):
-    stages: Count = 1
+    stages: Stages = 1
     microbatches: Count = 1
     schedule: Annotated[str, one_of("gpipe", "1f1b", "gems")] = "1f1b"
     local_replicas: Count = 1
@@ -201,7 +203,7 @@ class Experiment(Section):
 
     def changed(self, changes: dict[str, Any]) -> Experiment:
         """A copy with other values at some dotted keys."""
-        data = self.model_dump(mode="json", exclude_none=True)
+        data = self.model_dump(exclude_none=True)
         for key, value in changes.items():
             *parents, last = key.split(".")
             section = data

@@ -37,7 +37,7 @@ class Plain(str):
 def interpret(value: Any) -> Any:
     """Turn unquoted scalars into the numbers and booleans that they look like."""
     if isinstance(value, dict):
-        return {key: interpret(item) for key, item in value.items()}
+        return {interpret(key): interpret(item) for key, item in value.items()}
     if isinstance(value, list):
         return [interpret(item) for item in value]
     if not isinstance(value, Plain):
@@ -201,5 +201,5 @@ class _Parser:
                 raise InputError(f"Set twice, on lines {lines[name.value]} and {line}. Keep one.", path, place)
             lines[name.value] = line
             self.places[path] = place
-            result[name.value] = self._value(value, path, depth + 1)
+            result[Plain(name.value) if name.tag == _PLAIN_TAG else name.value] = self._value(value, path, depth + 1)
         return result

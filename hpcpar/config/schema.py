@@ -44,7 +44,7 @@ class Section(pydantic.BaseModel):
         return filled
 
     def to_yaml(self) -> str:
-        return dump(self.model_dump(mode="json", exclude_none=True))
+        return dump(self.model_dump(exclude_none=True))
 
 
 def validate(schema: type[SectionT], document: Document) -> SectionT:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import shlex
 from pathlib import Path
@@ -14,6 +15,8 @@ from hpcpar.config.reader import read_document
 from hpcpar.config.schema import Section, validate
 from hpcpar.config.shipped import shipped
 from hpcpar.config.values import Count, Line, Whole, one_of, one_or_more
+
+_OF_THE_NODES = ("MASTER_", "GLOO_", "NCCL_", "MPI", "OMPI_", "I_MPI_", "HYDRA_", "UCX_", "FI_")
 
 
 def _variable(name: str) -> str:
@@ -54,6 +57,11 @@ class Site(Section):
         return self.launcher == "local"
 
     @property
+    def portable_env(self) -> dict[str, str]:
+        """The variables that also make sense on this machine: those that do not describe the nodes' network or MPI."""
+        return {name: value for name, value in self.env.items() if not name.startswith(_OF_THE_NODES)}
+
+    @property
     def uses_mpirun(self) -> bool:
         """Whether the launcher is an MPI library's own, by name or by path, with hpcpar choosing its options."""
         words = shlex.split(self.launcher)
@@ -63,8 +71,8 @@ class Site(Section):
 def read_site(name_or_file: str | Path) -> Site:
     """A site file of the user's, or a shipped one by its name."""
     known = {path.stem: path for path in sorted(shipped("site-configs").glob("*.yaml"))}
-    path = known.get(str(name_or_file).lower(), Path(name_or_file).expanduser())
-    if not path.exists():
+    path = known.get(str(name_or_file).lower(), Path(os.path.expanduser(name_or_file)))
+    if not os.path.exists(path):
         advice = suggest(str(name_or_file), known)
         raise InputError(f"This is neither a file nor a shipped site. {advice}", place=f"--site {name_or_file}")
     document = read_document(path)

@@ -121,7 +121,7 @@ def _path(value: Any) -> Any:
 
     if not isinstance(value, str):
         return value
-    return os.path.expanduser(re.sub(r"\$\$|\$(\w+)|\$\{(\w+)\}", variable, value))  # noqa: PTH111
+    return os.path.expanduser(re.sub(r"\$\$|\$(\w+)|\$\{(\w+)\}", variable, value))
 
 
 def _one_line(text: str) -> str:

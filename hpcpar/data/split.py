@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch.nn import functional as F
+from torch.utils._pytree import tree_leaves
 
 from hpcpar.config.errors import InputError
 from hpcpar.data.order import Indices
@@ -82,7 +83,11 @@ class Split:
         """Whether the targets' shape follows the region's."""
         extent = self.source.extent or ()
         small, large = (self.source.read(self.indices[:1], 0, corner(side)(extent))[1] for side in (1, 2))
-        return isinstance(small, torch.Tensor) and small.shape != large.shape
+        pairs = zip(tree_leaves(small), tree_leaves(large), strict=True)
+        dense = any(isinstance(one, torch.Tensor) and one.shape != other.shape for one, other in pairs)
+        if dense and not isinstance(small, torch.Tensor):
+            raise InputError("read_region must return its masks as one tensor. Stack them as channels.", "data")
+        return dense
 
     def _resized(self, inputs: Any, targets: Any) -> tuple[Any, Any]:
         if self.size is None or tuple(_images(inputs, "size").shape[2:]) == self.size:

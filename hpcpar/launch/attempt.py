@@ -17,7 +17,7 @@ _POLL = 0.1
 _GRACE = 1.0  # from the first sign of trouble, for its cause or for Slurm's signal to arrive
 _START_WITHIN = 900.0  # for every rank to connect; container images and cold file systems can take minutes
 _EXIT_WITHIN = 15.0  # for ranks that have finished to exit
-_USUAL_CAUSE = "It was killed (most often for using too much memory), or it crashed."
+_USUAL_CAUSE = "It was killed (most often for using too much memory), it crashed, or its node failed."
 
 
 class Attempt:

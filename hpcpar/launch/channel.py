@@ -17,6 +17,8 @@ import socket
 from dataclasses import dataclass, field
 from typing import Any
 
+from hpcpar.config.errors import InputError
+
 Message = dict[str, Any]
 
 _MOST_FROM_A_STRANGER = 4096  # bytes
@@ -36,7 +38,13 @@ class Channel:
         listen = os.environ.get("MASTER_ADDR", "") if nodes > 1 else "127.0.0.1"
         self.address = listen or socket.gethostname()
         self._token = secrets.token_hex(16)
-        self._server = socket.create_server((listen, 0), backlog=socket.SOMAXCONN)
+        try:
+            self._server = socket.create_server((listen, 0), backlog=socket.SOMAXCONN)
+        except OSError as error:
+            message = (
+                f"Cannot listen on {listen!r}: {error.strerror}. Set it to one IPv4 address of the job's first node."
+            )
+            raise InputError(message, "MASTER_ADDR") from None
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._server, selectors.EVENT_READ)
         self._connections: dict[socket.socket, _Connection] = {}

@@ -52,7 +52,8 @@ def shrink(job: Job, size: list[int] | None, most_samples: int = 8) -> tuple[Job
     if size:
         changes["data.size"] = size
         cuts.append(f"images to {crossed(tuple(size))}")
-    return replace(job, experiment=experiment.changed(changes), site=read_site("local")), cuts
+    site = read_site("local").model_copy(update={"env": job.site.portable_env})
+    return replace(job, experiment=experiment.changed(changes), site=site), cuts
 
 
 def run(job: Job, cuts: list[str], display: Display, task: str = "train") -> History:

@@ -7,24 +7,26 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from hpcpar.config.errors import InputError, Problem
-from hpcpar.config.experiment import Experiment
+from hpcpar.launch.job import Job
 from hpcpar.results.run_directory import tail
 
 _WAY_OUT = "If this works only on the nodes, pass --no-check."
 
 
-def check(experiment: Experiment, shrink: bool = False) -> dict[str, Any]:
+def check(job: Job, say: Callable[[str], None], shrink: bool = False) -> dict[str, Any]:
     """Build the data, model, loss, optimiser and layout. With `shrink`, also find a small `size` that they accept."""
+    say("Checking the model, the data and the layout.")
     with tempfile.TemporaryDirectory(prefix="hpcpar-check-") as name:
         question, answer, log = (Path(name, file) for file in ("experiment.yaml", "answer.json", "check.log"))
-        question.write_text(experiment.to_yaml(), encoding="utf-8")
+        question.write_text(job.experiment.to_yaml(), encoding="utf-8")
         command = [sys.executable, "-m", "hpcpar.training.checker", str(question), str(answer), *["--shrink"] * shrink]
         with log.open("wb") as output:
-            environment = {"OMP_NUM_THREADS": "2", **os.environ}  # a login node is shared
+            environment = {"OMP_NUM_THREADS": "2", **os.environ, **job.site.portable_env}  # a login node is shared
             subprocess.run(command, cwd=name, env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
         if not answer.exists():
             raise InputError(f"The check before submission crashed.{tail(log)}\n{_WAY_OUT}")

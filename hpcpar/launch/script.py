@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import shlex
 import sys
 from pathlib import Path
@@ -54,7 +55,8 @@ def _directives(experiment: Experiment, site: Site, placement: Placement, run: R
 
 
 def _gpu_request(site: Site, placement: Placement) -> dict[str, object]:
-    if site.is_local or not placement.gpus_per_node:
+    asks_itself = any(re.match(r"--gpus|--gres=(.*,)?gpu", directive) for directive in site.directives)
+    if site.is_local or asks_itself or not placement.gpus_per_node:
         return {}
     requests: dict[str, dict[str, object]] = {
         "per_node": {"--gpus-per-node": placement.gpus_per_node},

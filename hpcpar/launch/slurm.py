@@ -14,7 +14,8 @@ from hpcpar.config.errors import InputError
 from hpcpar.config.site import Site
 from hpcpar.results.run_directory import RunDirectory
 
-_ENDED = {
+FORGOTTEN = "UNKNOWN"  # as a job is some minutes after it ends
+ENDED = {
     "BOOT_FAIL",
     "CANCELLED",
     "COMPLETED",
@@ -66,16 +67,15 @@ def submit(run: RunDirectory, site: Site) -> str:
     return job_id
 
 
-def final_state(job_id: str) -> str | None:
-    """Slurm's word for how a job ended, or None while it is queued or running, or while Slurm does not answer.
+def job_state(job_id: str) -> str | None:
+    """Slurm's word for a job's state, FORGOTTEN if it knows no such job, or None if it does not answer.
 
     This needs no accounting, which not every cluster has.
     """
     answer = _ask("squeue", "--noheader", "--states=all", "--format=%T", f"--jobs={job_id}")
     if answer is None or (answer.returncode and "Invalid job id" not in answer.stderr):
         return None
-    state = answer.stdout.strip() or "UNKNOWN"  # Slurm forgets a job some minutes after it ends
-    return state if state in (*_ENDED, "UNKNOWN") else None
+    return answer.stdout.strip() or FORGOTTEN
 
 
 def why_terminated(job_id: str) -> str:

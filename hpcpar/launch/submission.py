@@ -46,7 +46,7 @@ def rehearse(job: Job, out: Path | None, check: bool, display: Display) -> bool:
     display.say(job.script(RunDirectory(out or default_path(job.experiment.name))))
     with job.document.locating():
         fetch_missing(job.experiment.data, display.say)
-        size = preflight.check(job.experiment, shrink=True)["size"] if check else None
+        size = preflight.check(job, display.say, shrink=True)["size"] if check else None
         small, cuts = dry_run.shrink(job, size)
         _get_ready(small, False, display)
     display.say(f"Dry run: nothing is submitted. Running up to {dry_run.STEPS} steps on this machine's CPU with gloo.")
@@ -75,7 +75,7 @@ def _get_ready(job: Job, check: bool, display: Display) -> None:
             find_mpirun(job.site)
         fetch_missing(job.experiment.data, display.say)
         if check:
-            preflight.check(job.experiment)
+            preflight.check(job, display.say)
 
 
 def _conclude(history: History, run: RunDirectory, display: Display) -> bool:

@@ -12,6 +12,7 @@ import signal
 import socket
 import sys
 import tempfile
+import time
 import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -53,6 +54,12 @@ def supervise(run: RunDirectory, display: Display, slurm_job_id: str = "", task:
             by_slurm = slurm_job_id and signals[0] == signal.SIGTERM
             reason = slurm.why_terminated(slurm_job_id) if by_slurm else signals[0].name
             recorder.end("cancelled" if reason == "cancelled" else "interrupted", reason, f"Stopped: {reason}.")
+        elif slurm_job_id and slurm.why_terminated(slurm_job_id) == "preempted":
+            # With a grace time, Slurm signals only the ranks at first. Leaving now would count as failing, and the job
+            # would not be requeued; so wait for our own signal, which ends the grace time.
+            recorder.end("interrupted", "preempted", "Stopped: preempted.")
+            while not signals:
+                time.sleep(0.2)
         else:
             recorder.end("failed", "failed", explain(attempt.failures, run))
     return recorder.history

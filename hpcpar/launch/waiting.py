@@ -18,6 +18,7 @@ _ASK_EVERY = 2.0, 30.0  # at first and at most: a scheduler serves a whole centr
 def wait_for(run: RunDirectory, job_id: str, display: Display) -> History:
     journal, history = Journal(run.journal), History()
     started = asked = time.monotonic()
+    seen = False
     # The supervisor's last act is to publish, so the journal's end alone does not mean that the files are ready.
     while True:
         history.apply(journal.read_new())
@@ -26,8 +27,12 @@ def wait_for(run: RunDirectory, job_id: str, display: Display) -> History:
         pause = min(_ASK_EVERY[0] + (now - started) / 20, _ASK_EVERY[1])
         if now - asked > (2 * _READ_EVERY if history.state in FINAL_STATES else pause):
             asked = now
-            if ended := slurm.final_state(job_id):
-                return _settle(run, job_id, ended)
+            state = slurm.job_state(job_id)
+            # A job that squeue has never shown may be queued on another cluster. Then only its journal can tell.
+            forgotten = state == slurm.FORGOTTEN and (seen or history.state in FINAL_STATES)
+            if state and (state in slurm.ENDED or forgotten):
+                return _settle(run, job_id, state)
+            seen = seen or state not in (None, slurm.FORGOTTEN)
         time.sleep(_READ_EVERY)
 
 

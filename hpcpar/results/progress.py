@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import time
 from typing import TextIO
 
@@ -30,10 +31,23 @@ _EPOCH_COLUMNS = {
 }
 
 
+class _Console(Console):
+    def _check_buffer(self) -> None:
+        """A closed pipe or a full disk must not end the run that is being shown."""
+        try:
+            super()._check_buffer()
+        except OSError:
+            del self._buffer[:]
+
+    def on_broken_pipe(self) -> None:
+        self.quiet = True
+        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+
+
 class Display:
     def __init__(self, stream: TextIO) -> None:
         terminal = stream.isatty()
-        self._console = Console(
+        self._console = _Console(
             file=stream, markup=False, emoji=False, highlight=False, width=None if terminal else _LOG_WIDTH
         )
         columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()

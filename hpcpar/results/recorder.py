@@ -6,7 +6,10 @@ written whole under another name and then renamed, which also lets it be read at
 
 from __future__ import annotations
 
+import contextlib
+import sys
 import time
+from pathlib import Path
 from typing import Any
 
 import h5py
@@ -30,6 +33,8 @@ class Recorder:
         self.history.apply(self._journal.read_new())
         self._unpublished = False
         self._next_publication = 0.0
+        self._unwritten: list[Record] = []
+        self._warned: set[Path] = set()
 
     def describe(self, **values: Any) -> None:
         self._write({"kind": "attributes", "values": values})
@@ -52,7 +57,17 @@ class Recorder:
             self.publish()
 
     def publish(self) -> None:
+        """A full or failing disk must not end the training: what cannot be written now is tried again."""
         started = time.monotonic()
+        self._flush(durable=False)
+        try:
+            self._write_metrics()
+            self._unpublished = bool(self._unwritten)
+        except (OSError, RuntimeError) as error:  # h5py raises both
+            self._warn(self._run.metrics, error)
+        self._next_publication = started + max(_PUBLISH_EVERY, (time.monotonic() - started) / _PUBLISH_SHARE)
+
+    def _write_metrics(self) -> None:
         # No locking: some cluster file systems have no flock, and no one else can know this file's name yet.
         with replacing(self._run.metrics) as temporary, h5py.File(temporary, "w", locking=False) as file:
             file.attrs["format_version"] = FORMAT_VERSION
@@ -64,13 +79,26 @@ class Recorder:
                     dtype = h5py.string_dtype() if column.kind is str else np.dtype(column.kind)
                     dataset = group.create_dataset(name, data=np.array(self.history.columns[table][name], dtype))
                     dataset.attrs["units"] = column.units
-        self._unpublished = False
-        self._next_publication = started + max(_PUBLISH_EVERY, (time.monotonic() - started) / _PUBLISH_SHARE)
 
     def _write(self, record: Record, durable: bool = False) -> None:
-        self._journal.append([record], durable)
+        self._unwritten.append(record)
+        self._flush(durable)
         self.history.apply([record])
         self._unpublished = True
+
+    def _flush(self, durable: bool) -> None:
+        try:
+            if self._unwritten:
+                self._journal.append(self._unwritten, durable)
+            self._unwritten = []
+        except OSError as error:
+            self._warn(self._run.journal, error)
+
+    def _warn(self, path: Path, error: Exception) -> None:
+        if path not in self._warned:
+            self._warned.add(path)
+            with contextlib.suppress(OSError):  # the log is probably on the same disk
+                print(f"Cannot write {path}, and will keep trying: {error}", file=sys.stderr)
 
 
 def _storable(text: str) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import os
 import re
 import time
 from pathlib import Path
@@ -24,7 +25,7 @@ def default_path(name: str) -> Path:
 
 class RunDirectory:
     def __init__(self, path: Path) -> None:
-        self.path = path.expanduser().resolve()
+        self.path = Path(os.path.realpath(os.path.expanduser(path)))
         self.experiment = self.path / "experiment.yaml"
         self.site = self.path / "site.yaml"
         self.script = self.path / "job.sbatch"
@@ -61,8 +62,9 @@ class RunDirectory:
     @staticmethod
     def require_free(out: Path | None) -> None:
         """Refuse now what `create` would refuse later, after downloads and checks."""
-        if out and (path := out.expanduser()).exists() and (not path.is_dir() or any(path.iterdir())):
-            raise InputError(_TAKEN, place=str(out))
+        with contextlib.suppress(OSError):  # `create` explains those
+            if out and (path := RunDirectory(out).path).exists() and (not path.is_dir() or any(path.iterdir())):
+                raise InputError(_TAKEN, place=str(out))
 
     def _reserve(self) -> bool:
         try:

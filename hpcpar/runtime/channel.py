@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import json
-import os
 import queue
 import socket
 import threading
 from typing import Any, NoReturn
 
 from hpcpar.runtime.errors import RunError
+from hpcpar.runtime.leaving import leave
 
 
 class Channel:
@@ -33,7 +33,7 @@ class Channel:
         try:
             self._socket.sendall(json.dumps({"kind": kind, **content}).encode() + b"\n")
         except OSError:
-            os._exit(1)
+            leave(1)
 
     def receive(self) -> dict[str, Any]:
         return self._inbox.get()
@@ -42,7 +42,7 @@ class Channel:
         """Report an error, and stay until the supervisor hangs up: leaving first would set off errors in the peers."""
         self.send("failure", text=text, echo=echo)
         threading.Event().wait(20)
-        os._exit(1)
+        leave(1)
 
     def _listen(self) -> None:
         """A thread, because the main one may be blocked in a collective, where no signal handler would run."""
@@ -50,4 +50,4 @@ class Channel:
             for line in self._socket.makefile("rb"):
                 self._inbox.put(json.loads(line))
         finally:
-            os._exit(1)
+            leave(1)

@@ -45,7 +45,7 @@ def _building(key: str) -> Iterator[None]:
         yield
     except InputError:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise CrashError(key) from error
 
 

@@ -11,10 +11,12 @@ from typing import Any
 
 from hpcpar.config.errors import InputError
 from hpcpar.config.experiment import read_experiment
+from hpcpar.runtime.leaving import leave
 from hpcpar.runtime.startup import importing_torch
 
 
 def main(question: str, answer: str, *flags: str) -> None:
+    del sys.argv[1:]  # the user's modules may parse it
     with importing_torch():
         from hpcpar.training.check import CrashError, check
 
@@ -26,6 +28,7 @@ def main(question: str, answer: str, *flags: str) -> None:
     except CrashError as error:
         findings["crash"] = {"key": str(error), "traceback": "".join(traceback.format_exception(error.__cause__))}
     Path(answer).write_text(json.dumps(findings))
+    leave(0)
 
 
 if __name__ == "__main__":

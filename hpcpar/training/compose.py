@@ -129,8 +129,7 @@ class _Composer:
         )
         if spatial is None or role.stage not in tiled:
             return None
-        generator = torch.Generator(self.world.device).manual_seed(derive_seed("tile", self.experiment.seed, role))
-        return Tiling(group, layout.grids[role.stage], spatial.fuse, generator)
+        return Tiling(group, layout.grids[role.stage], spatial.fuse)
 
     def _forward(self, division: Division, cuts: list[str], role: Role) -> Callable[..., Any]:
         stage, calls = division.forward(cuts, role.stage, self.world.device), itertools.count()

@@ -42,6 +42,8 @@ class Trainer:
             trained = self.train_epoch(epoch)
             self.reporter.end_training(epoch, self.shares.sizes)
             self.reporter.end_epoch(epoch, self.feed.lengths["train"], trained, self.evaluate("val"))
+
+    def test(self) -> None:
         if "test" in self.feed.lengths:
             self.reporter.tested(self.feed.lengths["test"], self.evaluate("test"))
 

@@ -22,8 +22,6 @@ from hpcpar.parallel.step import MicroBatch
 from hpcpar.training.components import Criterion
 from hpcpar.training.precision import Precision
 
-LABEL_LOSSES = (nn.CrossEntropyLoss, nn.NLLLoss)
-
 
 @dataclass
 class Tally:
@@ -59,7 +57,7 @@ class Objective:
         self._precision = precision
         self._tiles = tiles
         self._trusted_labels = trusted_labels
-        self._by_labels = type(criterion) in LABEL_LOSSES and _are_labels(example)
+        self._by_labels = takes_labels(criterion) and _are_labels(example)
         self._sample_weight = example.numel() if self._by_labels else 1
         if self._by_labels:
             self._criterion = copy.copy(criterion)
@@ -103,13 +101,14 @@ class Objective:
         if self._trusted_labels and not self.weighs_labels:
             tally.labels += targets.numel()
         else:
-            counted = (targets >= 0) & (targets != getattr(self._criterion, "ignore_index", -1))
+            ignored = getattr(self._criterion, "ignore_index", -1)
+            counted = (targets >= 0) & (targets < outputs.shape[1]) & (targets != ignored)
             correct = correct & counted
             tally.labels += counted.sum()
         tally.correct += correct.sum()
 
     def _require_matching(self, outputs: Any, targets: Any) -> None:
-        if type(self._criterion) in (*LABEL_LOSSES, nn.MSELoss) and not isinstance(outputs, torch.Tensor):
+        if (self._by_labels or type(self._criterion) is nn.MSELoss) and not isinstance(outputs, torch.Tensor):
             kind = type(outputs).__name__
             raise InputError(
                 f"The model returns a {kind}, but this loss takes a tensor. Name a loss of your own.", "loss"
@@ -120,6 +119,11 @@ class Objective:
                 "would compare each output with other samples' targets. Give them the same shape.",
                 "loss",
             )
+
+
+def takes_labels(criterion: Criterion) -> bool:
+    """Whether it is torch's cross-entropy or NLL, or a subclass that computes the same."""
+    return getattr(type(criterion), "forward", None) in (nn.CrossEntropyLoss.forward, nn.NLLLoss.forward)
 
 
 def _are_labels(targets: Any) -> bool:

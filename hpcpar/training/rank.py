@@ -90,6 +90,7 @@ def _work(run: RunDirectory, contact: dict[str, Any], identity: Identity, channe
         trainer.run()
         if (weights := collect_weights(trainer.holding, layout, world)) is not None:
             save_weights(weights, run.model)
+        trainer.test()  # after saving, so that an error in the test split costs nothing
     world.close()
 
 
@@ -104,4 +105,4 @@ def _start_mpi(experiment: Experiment, rank: int, size: int, channel: Channel) -
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv.pop()))  # the user's modules may parse what is left

@@ -21,7 +21,7 @@ from hpcpar.data.order import epoch_order
 from hpcpar.runtime.world import World
 from hpcpar.training import components
 from hpcpar.training.compose import compose
-from hpcpar.training.objective import LABEL_LOSSES, Tally
+from hpcpar.training.objective import Tally, takes_labels
 from hpcpar.training.precision import Precision
 from hpcpar.training.reporting import Send
 from hpcpar.training.weights import collect_weights
@@ -62,7 +62,7 @@ def _one_process(experiment: Experiment, layout: Layout, untiled: set[str]) -> t
     with _without_dropout(model):
         parts = [model(_rows(inputs, slice(start, start + size))) for start in range(0, len(positions), size)]
         outputs = tree_map(lambda *each: torch.cat(each) if torch.is_tensor(each[0]) else each[0], *parts)
-        are_labels = type(criterion) in LABEL_LOSSES and not targets.is_floating_point()
+        are_labels = takes_labels(criterion) and not targets.is_floating_point()
         criterion(outputs, targets.long() if are_labels else targets).backward()
     return model, not torch.equal(before, torch.get_rng_state())
 

@@ -141,6 +141,15 @@ def test_usual_spellings_are_understood():
     assert (found.optimizer.lr, found.optimizer.args) == (0.001, {"eps": 1e-6, "tag": "1e-3", "amsgrad": True})
 
 
+def test_arguments_reach_the_users_code_as_written():
+    found = read(BASE, "model.args={clip: -.inf, map: {0: 1, '1': 0, yes: no}}")
+    assert (
+        found.model.args
+        == read(found.to_yaml()).model.args
+        == {"clip": -float("inf"), "map": {0: 1, "1": 0, True: False}}
+    )
+
+
 def test_relative_paths_start_at_the_experiments_folder(tmp_path):
     (tmp_path / "lab/slides").mkdir(parents=True)
     (tmp_path / "lab/exp.yaml").write_text(BASE.replace("synthetic", "image_folder, root: slides"))

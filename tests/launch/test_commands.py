@@ -20,7 +20,7 @@ from hpcpar.launch.channel import Channel
 
 from support import oracle
 from support.commands import HPCPAR, ROOT, hpcpar, read_metrics, survivors, wait_until
-from support.experiments import settings, write
+from support.experiments import LAB, settings, write
 
 SITE = """\
 name: big
@@ -148,6 +148,32 @@ def test_a_dry_run_shows_the_script_shrinks_the_job_and_leaves_nothing(tmp_path)
     assert "replicas from 64 to 2, the batch from 1024 to 16, images to 128x128" in output
     assert "4 ranks on CPU with gloo" in output
     assert sorted(path.name for path in tmp_path.iterdir()) == ["exp.yaml", "site.yaml"]
+
+
+def test_the_weights_survive_a_bad_test_split_and_a_closed_pipe(tmp_path):
+    command = [
+        *HPCPAR,
+        "submit",
+        write(tmp_path, {"data.test": "lab:Failing"}),
+        "--local",
+        "--no-check",
+        "--out",
+        "run",
+    ]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        process.stdout.close()
+        assert "a damaged slide" in process.stderr.read()
+    assert (process.returncode, read_metrics(tmp_path / "run")[0]["state"]) == (1, "failed")
+    torch.testing.assert_close(dict(torch.load(tmp_path / "run/model.pt")), dict(oracle.train(settings()).weights))
+
+
+def test_users_code_gets_its_environment_and_its_helpers_are_ended(tmp_path):
+    (tmp_path / "site.yaml").write_text("name: a\nenv: {NAP: 600, GLOO_SOCKET_IFNAME: ib7}\n")
+    dataset = {"name": "lab:with_helpers", "args": {"folder": str(tmp_path)}}
+    path = write(tmp_path, {"workdir": ".", "data.train": dataset, "data.val": None, "optimizer.lr": 1e300})
+    relative = {"PYTHONPATH": os.pathsep.join([os.path.relpath(LAB), os.environ.get("PYTHONPATH", "")])}
+    assert "diverged" in hpcpar("submit", path, "--site", "site.yaml", "--dry-run", env=relative, status=1).stderr
+    assert (len(list(tmp_path.glob("*.pid"))), survivors(tmp_path)) == (2, [])
 
 
 def sabotaged(folder, how, **changes):

@@ -222,3 +222,17 @@ def test_a_requeued_job_starts_again_and_a_cancelled_one_stays_cancelled(tmp_pat
     assert (attributes["state"], tables["attempts"]["reason"]) == ("cancelled", ["requeued", "cancelled"])
     assert tables["steps"]["step"] == list(range(len(tables["steps"]["step"])))
     assert not survivors(tmp_path)
+
+
+def test_a_job_that_is_preempted_with_a_grace_time_is_requeued(tmp_path, site):
+    model, run = {"name": "lab:Saboteur", "args": {"how": "never", "folder": str(tmp_path)}}, tmp_path / "run"
+    path = write(tmp_path, {"model": model, "train.epochs": 10**4})
+    slurm("scontrol", "update", "partition=main", "GraceTime=5")
+    try:
+        hpcpar("submit", path, "--site", site(), "--out", run, "--no-check")
+        wait_until(lambda: survivors(tmp_path))
+        slurm("sbatch", "--partition=high", "--nodes=4", "--exclusive", "--output=/dev/null", "--wrap=true")
+        wait_until(lambda: len(read_metrics(run)[1]["attempts"]["reason"]) == 2)
+    finally:
+        slurm("scontrol", "update", "partition=main", "GraceTime=0")
+    assert read_metrics(run)[1]["attempts"]["reason"][0] == "preempted"

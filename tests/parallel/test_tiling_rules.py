@@ -68,6 +68,20 @@ def change_slice(x):
     return x + 1
 
 
+def look_without_gradients(x):
+    with torch.no_grad():
+        scale = x.abs().mean() + x.std()
+    return x / scale
+
+
+def change_under_view(x):
+    x = x * 1
+    flat = x.flatten(1)
+    first = flat.clone() + fixed(572)
+    x.relu_()
+    return first + flat
+
+
 def labels(x):
     return x.detach()[:, :3].argmax(1)
 
@@ -158,6 +172,24 @@ def tiled_cases():
             lambda x, net: checkpoint(net, x, use_reentrant=False), nn.Sequential(conv(3), nn.GroupNorm(1, 4))
         ),
         "one hot": Function(lambda x: F.one_hot(labels(x)).movedim(-1, 1) * x[:, 1:] * weight[labels(x)][:, None]),
+        "flattened gate": Function(
+            lambda x: x * (x.view(2, 4, -1).mean(-1) + x.flatten(2).amax(dim=2))[..., None, None]
+        ),
+        "flattened and back": Function(lambda x: (x.flatten(2).tanh() * 2).view_as(x)),
+        "numpy's names": Function(lambda x: x.softmax(axis=1) * x.mean(axis=(2, 3), keepdims=True)),
+        "picking channels": Function(
+            lambda x: x[:, [2, 1, 0, 0]] + x.gather(1, labels(x)[:, None]).repeat(1, 4, 1, 1) + x.topk(1, 1).values
+        ),
+        "a look without gradients": Function(look_without_gradients),
+        "gradient gained in place": Function(lambda x: (z := torch.zeros_like(x).add_(x)) / z.max()),
+        # Outputs only: at these sizes torch's own backward pass fails gradcheck in fp64, and is no oracle.
+        "nearest where torch's kernels differ": Function(
+            lambda x: [
+                F.interpolate(F.pad(x.detach(), (0, 0, 1, 0)), size, mode=mode)
+                for size in ((46, 4), (46, 150), (23, 141))
+                for mode in ("nearest", "nearest-exact")
+            ]
+        ),
         "registered pointwise": Function(public.register(lambda x: Swish.apply(x), public.pointwise)),
         "registered stencil": Function(public.register(median_filter, public.stencil(1))),
     }
@@ -177,6 +209,10 @@ def whole_cases():
         "extremes with ties": Function(
             lambda x: [(y := x + (x.round() - x).detach()).amax((2, 3)), y.min(), y.amin(3)]
         ),
+        "max along rows, with ties": Function(
+            lambda x: [*(x + (x.round() - x).detach()).max(3), x.min(2, True)[0], (x > 3).any()]
+        ),
+        "flattened sums": Function(lambda x: [(x.reshape(-1) * x.sin().reshape(-1)).sum(), x.flatten(1).std(1)]),
         "one row": Function(lambda x: x[:, :, 7]),
         "into a whole tensor": Function(lambda x: fixed(2, 4, 13, 11).add_(x)),
         "class losses": Function(
@@ -308,7 +344,10 @@ def _refusals(world):
     cases = {
         r"torch.Tensor.cumprod": lambda x: x.cumprod(2),
         r"softmax along a tiled dimension": lambda x: x.softmax(-1),
-        r"flatten from \(2, 4, 13, 11\) to \(2, 4, 143\)": lambda x: x.flatten(2),
+        r"positions as a sequence": lambda x: x.flatten(2).transpose(1, 2),
+        r"A custom torch.autograd.Function|aten": lambda x: Reversal.apply(x.flatten(1)).sum(1),
+        r"An in-place change that": change_under_view,
+        r"An in-place change that must": lambda x: [(y := x * 1)[:, :2][..., :3].zero_(), y + 1],
         r"add of tensors that are tiled differently": lambda x: x[..., :11, :] + x[..., :11, :].transpose(2, 3),
         r"Indexing by tensors": lambda x: x[x > 0],
         r"A max pool that returns indices|max_pool2d_with_indices": lambda x: F.max_pool2d(x, 2, return_indices=True),
@@ -324,7 +363,7 @@ def _refusals(world):
 
 
 def test_what_has_no_exact_rule_is_refused_by_name():
-    assert run_ranks(2, _refusals) == [9, 9]
+    assert run_ranks(2, _refusals) == [12, 12]
 
 
 def _dropout_mask(world):
@@ -337,6 +376,19 @@ def test_dropout_masks_differ_between_tiles():
     assert mask.unique().tolist() == pytest.approx([0, 4 / 3])
     assert mask.mean() == pytest.approx(1, abs=0.03)
     assert (mask[:, :, :32] != mask[:, :, 32:]).double().mean() == pytest.approx(2 * 0.25 * 0.75, abs=0.03)
+
+
+def _checkpointed_dropout(world):
+    torch.manual_seed(0)
+    image = torch.ones(1, 2, 16, 16, requires_grad=True)
+    tiled = scatter(image, tiling_of(world, (2, 1)))
+    output = gather(checkpoint(lambda x: F.dropout(x).square(), tiled, use_reentrant=False))
+    (output.sum() / 2).backward()
+    return world.everyone.all_reduce(image.grad), 2 * output.detach()
+
+
+def test_a_checkpoint_recomputes_the_same_dropout_mask():
+    torch.testing.assert_close(*run_ranks(2, _checkpointed_dropout)[0])
 
 
 def _count_exchanges(world, fuse):

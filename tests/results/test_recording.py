@@ -61,6 +61,17 @@ def test_an_open_reader_does_not_hold_up_the_writer(tmp_path):
     assert read_metrics(run.path)[0]["state"] == "failed"
 
 
+def test_what_cannot_be_written_is_written_later(tmp_path, capsys):
+    recorder = Recorder(run := RunDirectory.create("x", tmp_path / "run"))
+    run.path.rename(tmp_path / "away")
+    recorder.start_attempt("1", 1)
+    recorder.add_rows("steps", [{**STEP, "step": 0}])
+    (tmp_path / "away").rename(run.path)
+    recorder.end("completed", "completed")
+    assert Recorder(run).history.columns["steps"]["step"] == read_metrics(run.path)[1]["steps"]["step"] == [0]
+    assert capsys.readouterr().err.count("will keep trying") == 2
+
+
 def test_a_run_directory_is_never_reused(tmp_path):
     assert len({RunDirectory.create("a/../b", None).path for _ in range(3)}) == 3
     assert len(list((tmp_path / "runs").iterdir())) == 3

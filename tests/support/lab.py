@@ -249,3 +249,52 @@ def mistiled():
     model = small()
     model[2] = type("Blur", (nn.Module,), {"forward": lambda _, x: blur(x)})()
     return model
+
+
+class Aliasing(nn.Module):
+    """Changes a tensor in place through a second name; or, with `view`, through a view from before the cut."""
+
+    def __init__(self, view=False):
+        super().__init__()
+        self.first, self.second, self.view = nn.Linear(3, 4), nn.Linear(4, 4), view
+
+    def forward(self, x):
+        x = self.first(x.mean((2, 3)))
+        other = x[:, :] if self.view else x
+        y = self.second(x.tanh())
+        other += 1
+        return x * y
+
+
+class _Gate(nn.Module):
+    def forward(self, x, extra):
+        return x.mean((2, 3)) + extra.mean((2, 3)) if x[0, 0].mean() > 0 else x.mean((2, 3))
+
+
+class Gated(nn.Module):
+    """Whether a tensor that crosses the cut is used depends on the sample."""
+
+    def __init__(self):
+        super().__init__()
+        self.a, self.b, self.gate = nn.Conv2d(3, 4, 1, bias=False), nn.Conv2d(4, 4, 3, padding=1), _Gate()
+
+    def forward(self, x):
+        x = self.a(x - 0.3)
+        return self.gate(x, self.b(x))
+
+
+class Failing(Images):
+    def __getitem__(self, index):
+        raise OSError("a damaged slide")
+
+
+def with_helpers(folder):
+    """Reads a variable of the site's and its own command line, and leaves a thread and a process running."""
+    import argparse
+    import subprocess
+    import threading
+
+    argparse.ArgumentParser().parse_args()
+    threading.Thread(target=threading.Event().wait).start()
+    Path(folder, f"{subprocess.Popen(['sleep', os.environ['NAP']]).pid}.pid").touch()
+    return Images()

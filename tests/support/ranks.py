@@ -90,4 +90,5 @@ def _train(world, experiment):
     messages = []
     trainer = compose(experiment, world, lambda kind, **content: messages.append(content))
     trainer.run()
+    trainer.test()
     return collect_weights(trainer.holding, Layout.of(experiment.parallel), world), messages

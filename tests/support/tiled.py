@@ -12,7 +12,7 @@ from hpcpar.parallel.spatial.tensor import TiledTensor, Tiling, explaining
 
 
 def tiling_of(world, grid, fuse=1):
-    return Tiling(world.everyone, grid, fuse, torch.Generator().manual_seed(100 + world.rank))
+    return Tiling(world.everyone, grid, fuse)
 
 
 def scatter(whole, tiling):
@@ -60,7 +60,8 @@ def largest_error(model, image, tiling, tolerance=1e-9):
         assert (found[name].shape, found[name].dtype) == (value.shape, value.dtype), name
         if value.numel():
             error = float(
-                (found[name].double() - value.double()).abs().max().detach() / value.detach().abs().max().clamp(min=1)
+                (found[name].double() - value.double()).abs().max().detach()
+                / value.detach().double().abs().max().clamp(min=1)
             )
             assert error <= tolerance, f"{name} differs by {error}"
             worst = max(worst, error)

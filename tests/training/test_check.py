@@ -79,6 +79,20 @@ def test_a_forward_that_tracing_would_freeze_is_refused(mistake):
         Division(_Frozen(mistake), Pipeline(stages=2))
 
 
+@pytest.mark.parametrize(
+    ("forward", "cause"),
+    [
+        (lambda self, x: self.b(torch.no_grad()(self.a)(x)), "no_grad or autocast"),
+        (lambda self, x: self.b(torch.autocast("cpu", enabled=False)(self.a)(x)), "no_grad or autocast"),
+        (lambda self, x: self.b(self.a(x if isinstance(x, torch.Tensor) else x[0])), "type of a value"),
+        (lambda self, x: self.b(self.a(x if torch.is_tensor(x) else x[0])), "type of a value"),
+    ],
+)
+def test_a_forward_whose_meaning_tracing_would_change_is_refused(forward, cause):
+    with pytest.raises(InputError, match=cause):
+        Division(type("Model", (_Frozen,), {"forward": forward})(None), Pipeline(stages=2))
+
+
 def test_a_weight_is_never_parted_from_its_uses():
     shared = nn.Linear(2, 2)
     division = Division(nn.Sequential(shared, nn.ReLU(), shared), Pipeline(stages=2, split=[2, 1]))

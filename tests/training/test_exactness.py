@@ -140,6 +140,19 @@ def test_a_branching_model_with_a_long_skip_matches_one_process(tiles):
     assert_exact({"model.name": "lab:Branching", "parallel.pipeline": pipeline, **tiles})
 
 
+def test_in_place_changes_keep_their_meaning_in_a_pipeline_or_are_refused():
+    changes = {"model.name": "lab:Aliasing", "parallel.pipeline": {"stages": 2, "split": ["second"]}}
+    assert_exact(changes)
+    with pytest.raises(RankError, match="A tensor and a view of it both cross"):
+        train(experiment({**changes, "model.args": {"view": True}}))
+
+
+def test_local_replicas_may_take_different_branches():
+    pipeline = {"stages": 2, "split": ["gate"], "local_replicas": 2}
+    layout = {"parallel.spatial": {"grid": "2x1", "stages": 1}, "parallel.pipeline": pipeline, "train.batch_size": 2}
+    assert_exact({"model.name": "lab:Gated", "data.val.args.count": 1, "train.epochs": 1, **layout}, microbatch=1)
+
+
 def test_weights_that_get_no_gradient_are_not_decayed():
     assert_exact({"model.name": "lab:Detached", "parallel.pipeline": {"stages": 2, "split": ["neck"]}})
     assert_exact({"model.name": "lab:Sometimes", "parallel.replicas": 2, "train.batch_size": 2})

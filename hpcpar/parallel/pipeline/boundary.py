@@ -7,6 +7,7 @@ replicas each take some of the samples. Gradients return along the same routes a
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
@@ -16,6 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from hpcpar.config.errors import InputError
 from hpcpar.parallel.regions import Box, cut, deal, extent_of, fits, memory_format, overlap, relative, resized, tile_box
+from hpcpar.parallel.unchanged import Unchanged
 from hpcpar.runtime.group import Transfer
 from hpcpar.runtime.mail import Mail
 
@@ -45,6 +47,7 @@ class _Label:
     dtype: torch.dtype
     channels_last: bool
     needs_gradient: bool
+    aliased: bool  # whether it shares memory with another tensor that crosses
     dealt: bool  # whether its samples are dealt to local replicas
 
     @property
@@ -74,6 +77,7 @@ class Crossing:
     routes: list[tuple[int, Box]]  # a peer's rank, and the part of `tensor` that it gets or gives
     tensor: torch.Tensor | None  # the receiver lets go of it once it is in use
     gradient: torch.Tensor | None = None
+    unchanged: Unchanged | None = None
     returned: list[torch.Tensor] = field(default_factory=list)
 
     def transfers(self, tensor: torch.Tensor) -> list[Transfer]:
@@ -98,15 +102,27 @@ class Boundary:
         """Describe a stage's outputs to the next stage, and return what must then be sent."""
         dealt = not self._receivers.grid and len(self._receivers.ranks) > 1
         require_crossable(values, samples if dealt else None)
+        tensors = {id(leaf): leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor)}
+        held = {key: self._tiles.unwrap(leaf) if self._tiles else (leaf, ()) for key, leaf in tensors.items()}
+        memory = Counter(_memory_of(local) for local, _ in held.values())
         crossings: dict[int, Crossing] = {}
 
         def label(value: Any) -> Any:
             if not isinstance(value, torch.Tensor):
                 return value
             if id(value) not in crossings:
-                local, dims = self._tiles.unwrap(value) if self._tiles else (value, ())
+                local, dims = held[id(value)]
                 last = memory_format(local) != torch.contiguous_format
-                new = _Label(len(crossings), tuple(value.shape), dims, local.dtype, last, local.requires_grad, dealt)
+                new = _Label(
+                    len(crossings),
+                    tuple(value.shape),
+                    dims,
+                    local.dtype,
+                    last,
+                    local.requires_grad,
+                    memory[_memory_of(local)] > 1,
+                    dealt,
+                )
                 crossings[id(value)] = Crossing(new, self._routes(new), local)
             return crossings[id(value)].label
 
@@ -125,9 +141,11 @@ class Boundary:
 
     def await_gradients(self, crossings: list[Crossing]) -> list[bool]:
         """Which tensors the loss depends on. The others have no gradient, which to an optimiser differs from zero."""
-        return self._mail.receive(
-            self._informant(self._senders, self._taking(crossings[0].label if crossings else None))
+        label = crossings[0].label if crossings else None
+        informants = (
+            self._taking(label).ranks if label and label.dealt else [self._informant(self._senders, self._receivers)]
         )
+        return [any(flags) for flags in zip(*map(self._mail.receive, informants), strict=True)]
 
     def backward(self, crossings: list[Crossing], used: list[bool]) -> None:
         tensors, gradients = [], []
@@ -169,6 +187,8 @@ class Boundary:
             label = crossing.label
             tensor = _Arrival.apply(self._anchor, crossing) if label.needs_gradient else crossing.tensor
             crossing.tensor = None
+            if label.aliased and tensor is not None:
+                crossing.unchanged = Unchanged(tensor)
             if self._tiles and self._stays_tiled(label):
                 tensor = self._tiles.wrap(tensor, label.dims, label.extent)  # type: ignore[arg-type]
             tensors.append(tensor)
@@ -181,8 +201,10 @@ class Boundary:
         return tree_map(restore, announcement)
 
     def return_gradients(self, crossings: list[Crossing]) -> list[Transfer]:
-        taking = self._taking(crossings[0].label if crossings else None)
-        self._mail.send([c.gradient is not None for c in crossings], self._pen_pals(taking, self._senders))
+        # Local replicas see other samples and may take other branches, so every sender must hear from each.
+        dealt = any(crossing.label.dealt for crossing in crossings)
+        senders = self._senders.ranks if dealt else self._pen_pals(self._receivers, self._senders)
+        self._mail.send([crossing.gradient is not None for crossing in crossings], senders)
         sends = []
         for crossing in crossings:
             if crossing.label.needs_gradient:
@@ -244,6 +266,17 @@ class _Arrival(torch.autograd.Function):
     def backward(ctx: Any, gradient: torch.Tensor | None) -> tuple[None, None]:
         ctx.crossing.gradient = gradient
         return None, None
+
+
+def require_unchanged(crossings: list[Crossing]) -> None:
+    """Tensors that shared memory arrive as separate copies, so a change to one would no longer show in the other."""
+    if not all(crossing.unchanged is None or crossing.unchanged() for crossing in crossings):
+        message = "A tensor and a view of it both cross this cut, and one is then changed in place. Cut elsewhere."
+        raise InputError(message, "parallel.pipeline.split")
+
+
+def _memory_of(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage().data_ptr() or id(tensor)
 
 
 def require_crossable(values: Any, dealt_samples: int | None) -> None:

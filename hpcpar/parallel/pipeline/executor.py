@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from hpcpar.parallel.pipeline.boundary import Boundary, Crossing
+from hpcpar.parallel.pipeline.boundary import Boundary, Crossing, require_unchanged
 from hpcpar.parallel.pipeline.gems import Relay
 from hpcpar.parallel.pipeline.schedules import Action
 from hpcpar.parallel.step import MicroBatch, Score
@@ -90,6 +90,7 @@ class PipelinedStep:
             self._send_now()
         with self._clock.computing():
             outputs = seat.forward(*values)
+            require_unchanged(received)
             if not seat.after:
                 return _InFlight(received, [], score(microbatch, outputs))
         sent, self._outbox = seat.after.announce(outputs, microbatch.samples)

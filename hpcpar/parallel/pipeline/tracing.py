@@ -6,8 +6,12 @@ Tracing freezes `self.training`, so there is one graph for each mode.
 
 from __future__ import annotations
 
+import builtins
+import operator
 import random
-from collections.abc import Collection
+import sys
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -56,7 +60,8 @@ def _graphs(holder: Holder, opened: set[str]) -> dict[bool, fx.Graph]:
         attributes = [(module, dict(vars(module))) for module in holder.model.modules()]
         randomness = _random_state()
         try:
-            graphs[training] = tracer.trace(holder)
+            with torch.enable_grad(), _refusing_type_checks():
+                graphs[training] = tracer.trace(holder)
             if _random_state() != randomness:
                 raise ValueError("it draws random numbers that do not depend on its input, which would be drawn once")
             for module, before in attributes:
@@ -78,12 +83,59 @@ def _random_state() -> tuple[Any, ...]:
     return torch.get_rng_state().numpy().tobytes(), random.getstate(), repr(np.random.get_state())
 
 
+@contextmanager
+def _refusing_type_checks() -> Iterator[None]:
+    """A traced value is no tensor and no tuple, so `isinstance` would silently choose the wrong branch."""
+    plain = builtins.isinstance
+
+    def checking(value: Any, kind: Any) -> bool:
+        if plain(value, fx.Proxy) and not plain(value, kind):
+            caller = sys._getframe(1)
+            package = caller.f_globals.get("__name__", "").partition(".")[0]
+            if package not in ("torch", "hpcpar", *sys.stdlib_module_names) or caller.f_code.co_name == "is_tensor":
+                raise ValueError("it branches on the type of a value")
+        return plain(value, kind)
+
+    builtins.isinstance = checking
+    try:
+        yield
+    finally:
+        builtins.isinstance = plain
+
+
+class _Proxy(fx.Proxy):
+    """fx's own records `a += b` as `a = a + b`, which other names for `a` would not see."""
+
+
+def _in_place(operation: Any) -> Any:
+    # Not the operator itself: fx would write `a += b` again, and so rebind an `a` that is a number.
+    def augmented(first: Any, second: Any) -> Any:
+        return operation(first, second)
+
+    return lambda self, other: self.tracer.create_proxy("call_function", augmented, (self, other), {})
+
+
+for _name in ("iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow", "iand", "ior", "ixor"):
+    setattr(_Proxy, f"__{_name}__", _in_place(getattr(operator, _name)))
+
+
+def _nesting() -> int:
+    """How many autocast blocks we are in. One that switches it off shows in nothing else."""
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting()
+
+
 class _Tracer(fx.Tracer):
     proxy_buffer_attributes = True
 
     def __init__(self, opened: set[str]) -> None:
         super().__init__()
         self._opened = {f"{PREFIX}{name}".rstrip(".") for name in opened}
+
+    def proxy(self, node: fx.Node) -> fx.Proxy:
+        if not torch.is_grad_enabled() or _nesting():
+            raise ValueError("it has a no_grad or autocast block, which tracing would drop")
+        return _Proxy(node, self)
 
     def call_module(self, m: nn.Module, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return self._call(m, self.path_of_module(m), forward, args, kwargs)

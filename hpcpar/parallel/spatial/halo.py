@@ -14,7 +14,8 @@ from torch.autograd.function import once_differentiable
 
 from hpcpar.parallel.regions import Box, Span, cut, extent_of, fits, memory_format, resized, tile_spans
 from hpcpar.parallel.spatial.routes import Routes, Wants, held_spans, holds, plan_from_margin, plan_routes
-from hpcpar.parallel.spatial.tensor import TiledTensor
+from hpcpar.parallel.spatial.tensor import Deferred, TiledTensor
+from hpcpar.parallel.unchanged import Unchanged
 from hpcpar.runtime.group import Group
 
 
@@ -42,13 +43,15 @@ def fetch(
     halos, assembly.halos = assembly.halos, []
     if then is None:
         return rectangle
+    if torch._C._autograd._top_saved_tensors_default_hooks(True):  # activation checkpointing, which saves even less
+        return then(rectangle)
 
-    identity, tile, version = id(rectangle), local.detach(), local._version
+    identity, tile, unchanged = id(rectangle), local.detach(), Unchanged(local)
 
     def unpack(saved: Any) -> torch.Tensor:
         if isinstance(saved, torch.Tensor):
             return saved
-        if tile._version != version:
+        if not unchanged():
             raise RuntimeError("A tensor that is needed for the backward pass was modified by an in-place operation.")
         return assembly.assemble(tile, halos)
 
@@ -59,7 +62,7 @@ def fetch(
 def gather(x: Any) -> Any:
     """The whole of a tiled tensor, on every tile. Anything else stays as it is."""
     if not isinstance(x, TiledTensor):
-        return x
+        return x.whole() if isinstance(x, Deferred) else x
     everything = tuple(((0, length),) * parts for length, parts in zip(x.extent, x.tiling.grid, strict=True))
     whole = fetch(x, everything)
     return whole.clone() if whole is x.held else whole  # margins can cover a small image

@@ -9,6 +9,7 @@ loss that every tile computes counts 1/tiles on each.
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -19,10 +20,12 @@ from torch import nn
 
 from hpcpar.config.errors import InputError
 from hpcpar.parallel.regions import Box, Span, cut, grid_position, relative, resized, tile_box, widen
+from hpcpar.parallel.unchanged import Unchanged
 from hpcpar.runtime.group import Group
 
 Operation = Callable[..., Any]
 RULES: dict[Operation, Operation] = {}  # a rule is called with the operation, and then with its arguments
+_NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}  # which torch's native functions also accept
 
 
 def rule(*operations: Operation) -> Callable[[Operation], Operation]:
@@ -62,7 +65,6 @@ class Tiling:
     group: Group
     grid: tuple[int, ...]
     fuse: int = 1  # layers that one exchange of halos should serve
-    generator: torch.Generator | None = None  # differs between tiles; torch's own must not
 
     def box(self, extent: Sequence[int], margins: Sequence[int] = ()) -> Box:
         own = tile_box(extent, self.grid, self.group.index)
@@ -77,7 +79,26 @@ class Tiling:
 
     def unwrap(self, tensor: torch.Tensor) -> tuple[torch.Tensor, tuple[int, ...]]:
         """What this rank holds of a tensor, and the dimensions along which that is only a tile."""
+        if isinstance(tensor, Deferred):
+            return tensor.whole(), ()
         return (tensor.local, tensor.dims) if isinstance(tensor, TiledTensor) else (tensor, ())
+
+
+def refuse_custom_function(wrapper: torch.Tensor) -> None:
+    """A custom Function sees only a wrapper, and would be cut out of the backward pass.
+
+    Its forward runs with forward-mode gradients off, and it leaves a `grad_fn` on what it returns.
+    """
+    with torch._C.DisableTorchFunctionSubclass():
+        if wrapper.grad_fn is not None or not torch._C._is_fwd_grad_enabled():
+            raise UntileableError("A custom torch.autograd.Function")
+
+
+class Deferred(torch.Tensor):
+    """A tensor that will be whole on every tile, but is gathered only if it has to be."""
+
+    def whole(self) -> torch.Tensor:
+        raise NotImplementedError
 
 
 class TiledTensor(torch.Tensor):
@@ -86,7 +107,7 @@ class TiledTensor(torch.Tensor):
     extent: tuple[int, ...]  # the global lengths along them
     margins: tuple[int, ...]  # how far beyond its tile this rank also holds values, left over from a fused exchange
     _held: torch.Tensor
-    _copies: list[tuple[torch.Tensor, int]]
+    _copies: list[Unchanged]  # shared by all views of one tensor
 
     def __new__(
         cls,
@@ -107,12 +128,8 @@ class TiledTensor(torch.Tensor):
     @property
     def held(self) -> torch.Tensor:
         """This rank's tile with its margins. Autograd follows it, not the wrapper."""
-        # So a custom Function, which sees only the wrapper, would be cut out of the backward pass. Its forward runs
-        # with forward-mode gradients off, and it leaves a `grad_fn` on what it returns.
-        with torch._C.DisableTorchFunctionSubclass():
-            if self.grad_fn is not None or not torch._C._is_fwd_grad_enabled():
-                raise UntileableError("A custom torch.autograd.Function")
-        if any(copy._version != version for copy, version in self._copies):
+        refuse_custom_function(self)
+        if self._copies and not all(unchanged() for unchanged in self._copies):
             raise UntileableError("An in-place change that must show through a slice or a flattened view")
         return self._held
 
@@ -129,29 +146,45 @@ class TiledTensor(torch.Tensor):
         return cut(self.held, self.dims, relative(wanted, held))
 
     def shrink(self, margins: tuple[int, ...]) -> torch.Tensor:
-        self._held, self.margins = self.within(margins), margins
-        return self._held
+        if margins != self.margins:
+            with torch.enable_grad():  # a look at the tensor under no_grad must not cut it out of the graph
+                self._held, self.margins = self.within(margins), margins
+        return self.held
 
     def like(self, local: torch.Tensor, extent: Sequence[int] = (), margins: tuple[int, ...] = ()) -> TiledTensor:
         """Another tensor that is tiled along the same dimensions."""
         return TiledTensor(local, self.tiling, self.dims, tuple(extent) or self.extent, margins)
 
-    def watch(self, copy: torch.Tensor) -> None:
-        """In plain PyTorch `copy` would share this tensor's memory, so refuse to go on if it is ever changed."""
-        counter = copy.detach()
-        counter.data = copy.new_empty(0)  # keeps the count of changes, and lets the memory go
-        self._copies.append((counter, counter._version))
+    def moved(self, local: torch.Tensor, dims: Sequence[int]) -> TiledTensor:
+        """Another tensor, perhaps a view of this one, that has the tiled dimensions in other places."""
+        result = self.tiling.wrap(local, dims, self.extent)
+        if local.untyped_storage()._cdata == self._held.untyped_storage()._cdata:
+            result._copies = self._copies
+        return result
+
+    def copied_to(self, copy: torch.Tensor) -> None:
+        """In plain PyTorch `copy` would be a view of this tensor. Once one is changed, the other may not be used."""
+        if isinstance(copy, TiledTensor):
+            self._copies.append(Unchanged(copy.local))
+            copy._copies.append(Unchanged(self.local))
+        else:  # a plain tensor cannot refuse to be used, so this one must not change at all
+            self._copies.extend([Unchanged(copy), Unchanged(self.local)])
 
     @classmethod
     def __torch_function__(cls, func: Operation, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _QUESTIONS:
+        if func in QUESTIONS:
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **(kwargs or {}))
+        if func == torch.Tensor.requires_grad.__get__:  # type: ignore[attr-defined]
+            return args[0]._held.requires_grad
+        if any(issubclass(kind, Deferred) for kind in types):
+            return NotImplemented
         if func not in RULES:
             raise UntileableError(torch.overrides.resolve_name(func) or getattr(func, "__name__", str(func)))
         if kwargs and kwargs.get("out") is not None:
             raise UntileableError(f"{func.__name__} with out=")
-        kwargs = {key: value for key, value in (kwargs or {}).items() if key != "out"}
+        aliases = {} if inspect.isfunction(func) else _NUMPY_NAMES
+        kwargs = {aliases.get(key, key): value for key, value in (kwargs or {}).items() if key != "out"}
         return RULES[func](func, *args, **kwargs)
 
     @classmethod
@@ -163,13 +196,13 @@ class TiledTensor(torch.Tensor):
 
 
 # What the wrapper can answer by itself, for the whole tensor.
-_QUESTIONS = {
+QUESTIONS = {
     *(getattr(torch.Tensor, name) for name in ("size", "dim", "numel", "is_floating_point", "is_complex", "__len__")),
     *(
         getattr(torch.Tensor, name).__get__
         for name in ("shape", "ndim", "dtype", "device", "layout", "is_cuda", "is_cpu", "is_meta", "is_sparse")
     ),
-    *(getattr(torch.Tensor, name).__get__ for name in ("is_nested", "is_quantized", "requires_grad")),
+    *(getattr(torch.Tensor, name).__get__ for name in ("is_nested", "is_quantized")),
     torch.Tensor.__hash__,
     torch.numel,
     torch.is_floating_point,

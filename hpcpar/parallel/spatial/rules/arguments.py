@@ -41,22 +41,18 @@ def meta_result(operation: Operation, *args: Any, **kwargs: Any) -> Any:
     """What the operation makes of the whole tensors, without values. torch checks the arguments on the way."""
 
     def whole(tensor: torch.Tensor) -> torch.Tensor:
+        if not tensor.ndim:  # it may be a size
+            return tensor
         return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
 
     args, kwargs = tree_map_only(torch.Tensor, whole, (args, kwargs))
     return operation(*args, **kwargs)
 
 
-def moved(x: TiledTensor, local: torch.Tensor, dims: Sequence[int]) -> TiledTensor:
-    """A result that has the tiled dimensions of `x` in other places."""
-    return x.tiling.wrap(local, dims, x.extent)
-
-
 def without(x: TiledTensor, local: torch.Tensor, removed: Sequence[int]) -> TiledTensor:
     """A result that may have lost some untiled dimensions of `x`, which are counted from the end."""
-    if local.ndim == x.ndim:
-        return x.like(local)
-    return moved(x, local, [dim + sum(other > dim for other in removed) for dim in x.dims])
+    gone = removed if local.ndim < x.ndim else ()
+    return x.moved(local, [dim + sum(other > dim for other in gone) for dim in x.dims])
 
 
 def require_image(operation: Operation, x: Any, *others: Any) -> TiledTensor:

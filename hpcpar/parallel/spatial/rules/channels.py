@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.nn import functional as F
 
-from hpcpar.parallel.spatial.rules.arguments import every_form, from_end, moved, without
+from hpcpar.parallel.spatial.rules.arguments import every_form, from_end, without
 from hpcpar.parallel.spatial.tensor import RULES, Operation, TiledTensor, UntileableError, rule
 
 
@@ -38,6 +39,30 @@ _register(0, 0, *every_form("unbind"))
 _register(0, -1, F.glu)
 _register(1, 0, *every_form("chunk", "split", "tensor_split"))
 _register(1, 1, F.normalize)
+_register(1, -1, *every_form("topk"))
+_register(1, None, *every_form("repeat_interleave"))
+
+
+@rule(torch.gather, torch.Tensor.gather)
+def _gather(operation: Operation, input: Any, dim: int, index: Any) -> Any:
+    if not (
+        isinstance(input, TiledTensor) and getattr(index, "extent", None) == input.extent and index.dims == input.dims
+    ):
+        raise UntileableError("gather by an index that is not tiled like its input")
+    return along(operation, input, dim, dim, index.local)
+
+
+@rule(torch.Tensor.repeat)
+def _repeat(operation: Operation, x: TiledTensor, *counts: Any) -> Any:
+    counts = tuple(counts[0]) if isinstance(counts[0], Sequence) else counts
+    if any(counts[dim] != 1 for dim in x.dims):
+        raise UntileableError("repeat along a tiled dimension")
+    return x.like(x.local.repeat(counts))
+
+
+@rule(F.channel_shuffle)
+def _channel_shuffle(operation: Operation, input: TiledTensor, groups: int) -> Any:
+    return along(operation, input, 1, groups)
 
 
 @rule(F.linear)
@@ -50,4 +75,4 @@ def _linear(operation: Operation, input: Any, weight: torch.Tensor, bias: torch.
 @rule(F.one_hot)
 def _one_hot(operation: Operation, input: TiledTensor, num_classes: int = -1) -> Any:
     classes = int(input.max()) + 1 if num_classes < 0 else num_classes
-    return moved(input, operation(input.local, classes), [dim - 1 for dim in input.dims])
+    return input.moved(operation(input.local, classes), [dim - 1 for dim in input.dims])

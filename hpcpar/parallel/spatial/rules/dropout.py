@@ -1,6 +1,8 @@
-"""Dropout. A mask over positions differs between tiles; a mask over channels or samples must not."""
+"""Dropout and noise. A mask over positions differs between tiles; a mask over channels or samples must not."""
 
 from __future__ import annotations
+
+from typing import Any
 
 import torch
 from torch.nn import functional as F
@@ -15,8 +17,22 @@ def _dropout(
 ) -> torch.Tensor:
     if not training or p == 0:
         return input
-    mask = torch.empty_like(input.local).bernoulli_(1 - p, generator=input.tiling.generator).div_(1 - p or 1)
+    mask = torch.empty_like(input.local).bernoulli_(1 - p, generator=_own_generator(input)).div_(1 - p or 1)
     return input.mul_(input.like(mask)) if inplace else input * input.like(mask)
+
+
+@rule(torch.rand_like, torch.randn_like)
+def _noise(operation: Operation, input: TiledTensor, **kwargs: Any) -> torch.Tensor:
+    noise = torch.empty_like(input.local, **kwargs)
+    return input.like(
+        (noise.uniform_ if operation is torch.rand_like else noise.normal_)(generator=_own_generator(input))
+    )
+
+
+def _own_generator(x: TiledTensor) -> torch.Generator | None:
+    """One that differs between tiles. It follows from torch's own, which activation checkpointing rewinds."""
+    seed = int(torch.randint(2**62, (), device="cpu")) + x.tiling.group.index
+    return None if x.is_meta else torch.Generator(x.device).manual_seed(seed)
 
 
 @rule(*every_rank("dropout{}d"))

@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch.nn import functional as F
 
 from hpcpar.parallel.regions import Span
 from hpcpar.parallel.spatial.halo import gather, produce
-from hpcpar.parallel.spatial.rules.arguments import every_form, from_end, meta_result, moved, per_axis
+from hpcpar.parallel.spatial.rules.arguments import every_form, from_end, meta_result, per_axis
+from hpcpar.parallel.spatial.rules.channels import along
 from hpcpar.parallel.spatial.rules.resampling import Taps, resample
 from hpcpar.parallel.spatial.tensor import Operation, TiledTensor, UntileableError, rule
 
@@ -20,7 +22,9 @@ def _get(operation: Operation, x: torch.Tensor, index: Any) -> Any:
     if not isinstance(x, TiledTensor):
         if not isinstance(index, TiledTensor) or index.dtype != torch.int64:
             raise UntileableError("Indexing by a tiled mask")
-        return moved(index, x[index.local], [dim - x.ndim + 1 for dim in index.dims])  # a table of class weights, say
+        return index.moved(x[index.local], [dim - x.ndim + 1 for dim in index.dims])  # a table of class weights, say
+    if isinstance(index, tuple) and len(index) == 2 and index[0] == slice(None) and isinstance(index[1], list):
+        return along(operation, x, 1, index)  # some channels, as in x[:, [2, 1, 0]]
     entries = _spell_out(x, index)
     slots = [at for at, entry in enumerate(entries) if entry is not None]
     tiled_slots = [slots[dim] for dim in x.dims]
@@ -28,23 +32,21 @@ def _get(operation: Operation, x: torch.Tensor, index: Any) -> Any:
     # First along the other dimensions, where each tile has all that it needs.
     local = [slice(None) if at in tiled_slots else entry for at, entry in enumerate(entries)]
     dims = [-sum(not isinstance(entry, int) for entry in local[slot:]) for slot in tiled_slots]
-    source = moved(x, x.local[tuple(local)], dims)
+    source = x.moved(x.local[tuple(local)], dims)
     ranges = [range(length)[entry] for length, entry in zip(x.extent, asked, strict=True)]
     if ranges == [range(length) for length in x.extent]:
         return source
     result = _take(source, [range(each, each + 1) if isinstance(each, int) else each for each in ranges])
     if dropped := tuple(dim for dim, entry in zip(dims, asked, strict=True) if isinstance(entry, int)):
         result = gather(result).squeeze(dropped)
-    x.watch(x.tiling.unwrap(result)[0])
-    if isinstance(result, TiledTensor):
-        result.watch(x.local)
+    source.copied_to(result)
     return result
 
 
 @rule(torch.Tensor.__setitem__)
 def _set(operation: Operation, x: torch.Tensor, index: Any, value: Any) -> None:
     target = x[index] if isinstance(x, TiledTensor) else None
-    if not isinstance(target, TiledTensor) or target._copies:
+    if not isinstance(target, TiledTensor) or target.extent != x.extent:  # type: ignore[attr-defined]
         raise UntileableError("Assigning to some positions of an image")
     (target.copy_ if isinstance(value, torch.Tensor) else target.fill_)(value)
 
@@ -60,6 +62,7 @@ def _narrow(operation: Operation, input: TiledTensor, dim: int, start: int, leng
 def _pad(
     operation: Operation, input: TiledTensor, pad: Sequence[int], mode: str = "constant", value: Any = None
 ) -> Any:
+    pad = [int(amount) for amount in pad]
     meta_result(operation, input, pad, mode, value)
     pairs = {-1 - at: (pad[2 * at], pad[2 * at + 1]) for at in range(len(pad) // 2)}
     tiled = [pairs.get(dim, (0, 0)) for dim in input.dims]
@@ -104,7 +107,7 @@ def _roll(operation: Operation, input: TiledTensor, shifts: Any, dims: Any = Non
 
 def _spell_out(x: TiledTensor, index: Any) -> list[Any]:
     """An entry for each dimension, with None between them where one is added."""
-    entries = list(index) if isinstance(index, tuple) else [index]
+    entries = [int(e) if isinstance(e, np.integer) else e for e in (index if isinstance(index, tuple) else [index])]
     if not all(entry is None or entry is ... or type(entry) in (int, slice) for entry in entries):
         raise UntileableError("Indexing by tensors or lists")
     meta_result(torch.Tensor.__getitem__, x, index)

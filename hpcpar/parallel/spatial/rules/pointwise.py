@@ -29,6 +29,7 @@ _COPIES = """bfloat16 bool clone contiguous copy_ double fill_ float half int lo
     *(getattr(torch.Tensor, f"__{name}__") for name in _OPERATORS.split()),
     *(getattr(torch.Tensor, name) for name in _COPIES.split()),
     torch.clone,
+    torch.empty_like,
     torch.full_like,
     torch.ones_like,
     torch.zeros_like,
@@ -46,18 +47,18 @@ def pointwise(operation: Operation, *args: Any, **kwargs: Any) -> Any:
         # The target is whole on every tile, and must stay the same on all.
         return operation(*map(gather, args), **{key: gather(value) for key, value in kwargs.items()})
     margins = common_margins(tiled)
-    mine = first.shrink(margins)
+    first.shrink(margins)
     result = operation(
         *(tile_of(arg, first) for arg in args), **{key: tile_of(value, first) for key, value in kwargs.items()}
     )
     if result is NotImplemented:
         return result
-    return first if result is mine else first.like(result, margins=margins)
+    return first if result is first.held else first.like(result, margins=margins)
 
 
 @rule(torch.detach, torch.Tensor.detach, torch.Tensor.data.__get__)  # type: ignore[attr-defined]
 def _detach(operation: Operation, input: TiledTensor) -> Any:
-    return input.like(input.local.detach())
+    return input.moved(input.local.detach(), input.dims)
 
 
 @rule(torch.where, torch.Tensor.where)
@@ -85,14 +86,19 @@ def _convert(operation: Operation, *args: Any, **kwargs: Any) -> Any:
 
 
 @rule(torch.Tensor.expand_as, torch.Tensor.expand)
-def _expand(operation: Operation, x: torch.Tensor, *args: Any) -> Any:
+def _expand(operation: Operation, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     """Typically a channel gate, `gate.expand_as(x)`."""
     if not isinstance(x, TiledTensor):
-        return x.expand(args[0].shape)
-    shape = meta_result(operation, x, *args).shape
+        return x.expand(meta_result(operation, x, *args, **kwargs).shape)
+    shape = meta_result(operation, x, *args, **kwargs).shape
     if tuple(shape[dim] for dim in x.dims) != x.extent:
         raise UntileableError("Broadcasting along a tiled dimension")
     return x.like(x.local.expand(resized(shape, x.dims, [-1] * len(x.dims))))
+
+
+@rule(torch.Tensor.is_contiguous)
+def _is_contiguous(operation: Operation, *args: Any, **kwargs: Any) -> bool:
+    return True  # tiles may differ in this and must not branch apart; no rule needs it
 
 
 @rule(*(getattr(torch.Tensor, f"new_{name}") for name in ("empty", "full", "ones", "tensor", "zeros")))

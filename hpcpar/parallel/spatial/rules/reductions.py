@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from hpcpar.parallel.regions import cut, resized
-from hpcpar.parallel.spatial.halo import sum_over_tiles
+from hpcpar.parallel.spatial.halo import stack_over_tiles, sum_over_tiles
 from hpcpar.parallel.spatial.rules.arguments import every_form, from_end
 from hpcpar.parallel.spatial.rules.channels import along
 from hpcpar.parallel.spatial.rules.pointwise import pointwise, tile_of
@@ -77,9 +77,7 @@ def _extreme(operation: Operation, input: TiledTensor, dim: Dims = None, keepdim
     if not set(dims) & set(input.dims):
         return along(operation, input, dims, dims, keepdim)
     own = operation(input.local.detach(), dims, True)
-    limits = torch.finfo(own.dtype) if own.is_floating_point() else torch.iinfo(own.dtype)
-    worst = limits.min if operation.__name__ == "amax" else limits.max
-    best = operation(input.tiling.group.all_gather(_spread(input, dims, own, worst)), 0)
+    best = operation(input.tiling.group.all_gather(_spread(input, dims, own, _worst(operation, own))), 0)
     if input.requires_grad and torch.is_grad_enabled():
         # The value is known. This adds zero to it, with the gradient that torch gives: even among ties.
         ties = input.like(input.local == tile_of(best, input))
@@ -92,9 +90,35 @@ def _extreme(operation: Operation, input: TiledTensor, dim: Dims = None, keepdim
 def _max(operation: Operation, input: Any, *args: Any, **kwargs: Any) -> Any:
     if not args and not kwargs:
         return input.amax() if operation.__name__ == "max" else input.amin()
-    if isinstance(second := args[0] if args else kwargs.get("dim", kwargs.get("other")), torch.Tensor):
+    second: Any = args[0] if args else kwargs.get("dim", kwargs.get("other"))
+    if isinstance(second, torch.Tensor):
         return pointwise(operation, input, second)
-    return along(operation, input, second, *args, **kwargs)
+    if (dim := from_end(second, input.ndim)) not in input.dims:
+        return along(operation, input, second, *args, **kwargs)
+    own = operation(input.local, dim, True)
+    start = input.tiling.box(input.extent)[input.dims.index(dim)][0]
+    values, indices = (
+        stack_over_tiles(_spread(input, [dim], part, neutral), input.tiling.group)
+        for part, neutral in ((own.values, _worst(operation, own.values)), (own.indices + start, 0))
+    )
+    winner = operation(values, 0, True).indices  # among ties the first, whose tile comes first along `dim`
+    found = [each.gather(0, winner)[0] for each in (values, indices)]
+    return type(own)(
+        found if (args[1] if len(args) > 1 else kwargs.get("keepdim")) else [t.squeeze(dim) for t in found]
+    )
+
+
+@rule(*every_form("any", "all"))
+def _any(operation: Operation, input: TiledTensor, dim: Dims = None, keepdim: bool = False) -> Any:
+    dims = _reduced(dim, input)
+    return input.bool().sum(dims, keepdim) >= (1 if operation.__name__ == "any" else _count(input, dims))
+
+
+def _worst(operation: Operation, like: torch.Tensor) -> float:
+    """The value that never wins."""
+    if like.is_floating_point():
+        return -math.inf if operation.__name__.endswith("max") else math.inf
+    return torch.iinfo(like.dtype).min if operation.__name__.endswith("max") else torch.iinfo(like.dtype).max
 
 
 def _reduced(dim: Dims, x: TiledTensor) -> tuple[int, ...]:

@@ -68,8 +68,34 @@ def _interpolate(
     ).shape[2:]
     # torch places its samples by the factor as it was given, if it was, and not by the ratio of the sizes.
     scales = per_axis(None if recompute_scale_factor or mode == "area" else scale_factor, axes)
+    if mode.startswith("nearest"):
+        # torch has two kernels, which round positions differently. It chooses by the order in memory and by the size.
+        small = axes == 2 and sum(extent) <= 128
+        packed = input.is_cuda or small or (memory_format(input.held) != torch.contiguous_format and input.shape[1] > 3)
+        dtype = torch.promote_types(input.dtype, torch.float32)
+        return resample(
+            input,
+            [_nearest(axes, *sizes, mode, packed, dtype) for sizes in zip(input.extent, extent, scales, strict=True)],
+        )
     options = mode, align_corners, antialias
     return resample(input, [_probe(axes, *sizes, *options) for sizes in zip(input.extent, extent, scales, strict=True)])
+
+
+@lru_cache(maxsize=256)
+def _nearest(
+    axes: int, length: int, outputs: int, scale: float | None, mode: str, packed: bool, dtype: torch.dtype
+) -> Taps:
+    """Ask the same kernel of torch's where it takes each output from."""
+    positions = torch.arange(length, dtype=dtype, device="cpu").expand(1, 4, *[1] * (axes - 1), length).contiguous()
+    if packed:
+        positions = positions.movedim(1, -1).contiguous().movedim(-1, 1)
+    result = F.interpolate(positions, mode=mode, **_along_last_axis(axes, outputs, scale, others=1 if packed else 129))
+    return Taps(result[(0,) * (axes + 1)][None].long())
+
+
+def _along_last_axis(axes: int, outputs: int, scale: float | None, others: int = 1) -> dict[str, Any]:
+    rest = [others, 1][: axes - 1]
+    return {"size": (*rest, outputs)} if scale is None else {"scale_factor": tuple(map(float, (*rest, scale)))}
 
 
 @lru_cache(maxsize=256)
@@ -85,9 +111,7 @@ def _probe(
     positions = torch.arange(length, dtype=torch.float64, device="cpu")
     combs = (positions % teeth == torch.arange(teeth, device="cpu")[:, None]).double()
     probes = torch.stack([combs, combs * positions]).view(2, teeth, *[1] * (axes - 1), length)
-    target: dict[str, Any] = {"size": (*[1] * (axes - 1), outputs)}
-    if scale is not None:
-        target = {"scale_factor": (*[1.0] * (axes - 1), float(scale))}
+    target = _along_last_axis(axes, outputs, scale)
     weights, moments = F.interpolate(
         probes, mode=mode, align_corners=align_corners, antialias=antialias, **target
     ).flatten(2)
@@ -95,7 +119,7 @@ def _probe(
     weights, moments = weights.gather(0, order), moments.gather(0, order)
     sources = (moments / weights).round()
     sources = sources.where(weights != 0, sources[:1]).long()
-    return Taps(sources, None if len(weights) == 1 and bool((weights == 1).all()) else weights)
+    return Taps(sources, weights)
 
 
 @rule(*every_rank("adaptive_avg_pool{}d"))

@@ -9,18 +9,20 @@ from typing import Any
 import torch
 
 from hpcpar.parallel.regions import cut, extent_of, resized
-from hpcpar.parallel.spatial.halo import fetch, gather
+from hpcpar.parallel.spatial.halo import fetch
 from hpcpar.parallel.spatial.routes import held_spans
-from hpcpar.parallel.spatial.rules.arguments import every_form, from_end, meta_result, moved
+from hpcpar.parallel.spatial.rules.arguments import every_form, from_end, meta_result
+from hpcpar.parallel.spatial.rules.flattened import Flattened
 from hpcpar.parallel.spatial.rules.pointwise import common_margins, tile_of
 from hpcpar.parallel.spatial.tensor import Operation, TiledTensor, UntileableError, rule
 
 
 @rule(torch.cat, torch.concat, torch.concatenate)
-def _concatenate(operation: Operation, tensors: Sequence[torch.Tensor], dim: int = 0, axis: int | None = None) -> Any:
+def _concatenate(operation: Operation, tensors: Sequence[torch.Tensor], dim: int = 0) -> Any:
+    tensors = [tensor for tensor in tensors if tensor.shape != (0,)]  # torch lets this one shape join any other
     tiled = [tensor for tensor in tensors if isinstance(tensor, TiledTensor)]
     first = tiled[0]
-    dim = from_end(dim if axis is None else axis, first.ndim)
+    dim = from_end(dim, first.ndim)
     if len({resized(tensor.shape, [dim], [0]) for tensor in tensors}) > 1:
         raise RuntimeError(f"Cannot concatenate the shapes {[tuple(tensor.shape) for tensor in tensors]}.")
     if any(other.dims != first.dims for other in tiled):
@@ -63,7 +65,7 @@ def _stack(operation: Operation, tensors: Sequence[torch.Tensor], dim: int = 0) 
 def _permute(operation: Operation, input: TiledTensor, *args: Any, **kwargs: Any) -> Any:
     # Each dimension of the probe has its own length, which shows where it went.
     order = list(operation(torch.empty(tuple(range(input.ndim)), device="cpu"), *args, **kwargs).shape)
-    return moved(input, input.local.permute(order), [order.index(dim % input.ndim) for dim in input.dims])
+    return input.moved(input.local.permute(order), [order.index(dim % input.ndim) for dim in input.dims])
 
 
 @rule(
@@ -78,12 +80,13 @@ def _reshape(operation: Operation, input: torch.Tensor, *args: Any, **kwargs: An
     if result.dtype == input.dtype:
         if dims := _surviving(input, result.shape):
             local = input.local.reshape(resized(result.shape, dims, extent_of(input.tiling.box(input.extent))))
-            return moved(input, local, dims)
-        if result.ndim <= 2 or math.prod(input.extent) <= input.tiling.group.size:
-            # Flattening each sample is where a classifier begins, so the tiles are gathered there.
-            whole = gather(input).reshape(result.shape)
-            input.watch(whole)
-            return whole
+            return input.moved(local, dims)
+        if (
+            result.ndim <= 2
+            or Flattened.fits(input, result.shape)
+            or math.prod(input.extent) <= input.tiling.group.size
+        ):
+            return Flattened(input, result.shape)
     raise UntileableError(f"{operation.__name__} from {tuple(input.shape)} to {tuple(result.shape)}")
 
 
