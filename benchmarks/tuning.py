@@ -10,6 +10,7 @@ CASES = {
     "ResNet-18, 512 pixels, batch 2, Adam": ("resnet18", 512, 2, 12, {"name": "adam"}),
 }
 ROUNDS = 3
+HEAP_LIMIT = {"MALLOC_MMAP_THRESHOLD_": f"{4 * 2**20}", "MALLOC_TRIM_THRESHOLD_": f"{256 * 2**20}"}
 
 
 def speed(case, *options, **variables):
@@ -26,6 +27,7 @@ def ratios(case):
         f"with channels-last {'off' if last else 'on'}": speed(case, "--set", f"train.channels_last={not last}"),
         "without a fused optimiser": speed(case, "--set", "optimizer.args.fused=false"),
         "without huge pages": speed(case, THP_MEM_ALLOC_ENABLE="0"),
+        "with a tiled rank's heap limit": speed(case, **HEAP_LIMIT),
     }
     return {name: default / other for name, (other, _) in others.items()}
 

@@ -87,7 +87,7 @@ def why_terminated(job_id: str) -> str:
     fields = dict(reversed(re.findall(r"(\w+)=(\S*)", answer.stdout))) if answer else {}
     if fields.get("Reason") == "TimeLimit":
         return "time limit"
-    if fields.get("PreemptTime", "None") != "None":
+    if fields.get("StartTime", "") <= fields.get("PreemptTime", "None") != "None":  # not in an earlier attempt
         return "preempted"
     if int(fields.get("Restarts", 0)) > int(os.environ.get("SLURM_RESTART_COUNT", 0)):
         return "requeued"
@@ -95,7 +95,7 @@ def why_terminated(job_id: str) -> str:
 
 
 def _ask(*command: str, timeout: float = 60) -> subprocess.CompletedProcess[str] | None:
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(("SQUEUE_", "SLURM_TIME_"))}
     try:
         return subprocess.run(
             command, capture_output=True, text=True, errors="replace", timeout=timeout, env=environment

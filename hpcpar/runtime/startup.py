@@ -14,12 +14,12 @@ _MALLOC = {  # glibc's variable, its number for mallopt, and our value
 }
 
 
-def tune_allocator() -> None:
+def tune_allocator(tiled: bool) -> None:
     """For tensors on the CPU. What the user has set in the environment stays."""
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages: page faults dominate large tensors
     # Left alone, glibc puts blocks of up to 32 MiB on its heap, where tiles and their slightly larger padded copies
-    # leave holes that can double a rank's memory.
-    if platform.libc_ver()[0] == "glibc" and not _MALLOC.keys() & os.environ.keys():
+    # leave holes that can triple a rank's memory. Avoiding that costs some speed, so only tiled ranks do.
+    if tiled and platform.libc_ver()[0] == "glibc" and not _MALLOC.keys() & os.environ.keys():
         for option, value in _MALLOC.values():
             ctypes.CDLL(None).mallopt(option, value)
 

@@ -69,7 +69,8 @@ def _work(run: RunDirectory, contact: dict[str, Any], identity: Identity, channe
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(identity.local_rank), WORLD_SIZE=str(size))  # for users' code
     communicator = _start_mpi(experiment, rank, size, channel)
 
-    tune_allocator()
+    layout = Layout.of(experiment.parallel)
+    tune_allocator(tiled=any(layout.grids[role.stage] for role in layout.roles(rank)))
     with importing_torch():
         from hpcpar.runtime.clock import Clock
         from hpcpar.runtime.device import bind
@@ -78,7 +79,6 @@ def _work(run: RunDirectory, contact: dict[str, Any], identity: Identity, channe
         from hpcpar.training.verify import verify
         from hpcpar.training.weights import collect_weights, save_weights
 
-    layout = Layout.of(experiment.parallel)
     binding = bind(experiment.train.device, placement, identity.local_rank)
     clock = Clock(binding.device, experiment.faults.slowdown.get(layout.role(rank).replica, 1.0))
     world = World(rendezvous(channel, contact["address"], rank), rank, size, binding, clock, communicator)

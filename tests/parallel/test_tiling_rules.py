@@ -77,7 +77,7 @@ def look_without_gradients(x):
 def change_under_view(x):
     x = x * 1
     flat = x.flatten(1)
-    first = flat.clone() + fixed(572)
+    first = flat + fixed(572)
     x.relu_()
     return first + flat
 
@@ -213,6 +213,7 @@ def whole_cases():
             lambda x: [*(x + (x.round() - x).detach()).max(3), x.min(2, True)[0], (x > 3).any()]
         ),
         "flattened sums": Function(lambda x: [(x.reshape(-1) * x.sin().reshape(-1)).sum(), x.flatten(1).std(1)]),
+        "flattened, then changed": Function(lambda x: [(flat := (x * 1).flatten()).relu_(), flat][1] + fixed(1)),
         "one row": Function(lambda x: x[:, :, 7]),
         "into a whole tensor": Function(lambda x: fixed(2, 4, 13, 11).add_(x)),
         "class losses": Function(

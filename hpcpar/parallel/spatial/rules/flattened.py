@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from hpcpar.parallel.spatial.halo import gather
 from hpcpar.parallel.spatial.rules.arguments import every_form, meta_result
-from hpcpar.parallel.spatial.rules.pointwise import pointwise
+from hpcpar.parallel.spatial.rules.pointwise import is_in_place, pointwise
 from hpcpar.parallel.spatial.tensor import (
     QUESTIONS,
     RULES,
@@ -90,7 +90,7 @@ def _on_tiles(operation: Operation, args: Any, kwargs: dict[str, Any]) -> Any:
     def unfolded(each: Flattened) -> torch.Tensor:
         return each.source.reshape(*each.shape[:-1], -1, *each.source.extent)
 
-    if RULES.get(operation) is pointwise:
+    if RULES.get(operation) is pointwise and not is_in_place(operation, kwargs):
         args, kwargs = tree_map_only(Flattened, unfolded, (args, kwargs))
         return Flattened(operation(*args, **kwargs), flat.shape)
     if operation in _REDUCTIONS and len(args) <= 2 and not kwargs.keys() - {"dim", "keepdim"}:

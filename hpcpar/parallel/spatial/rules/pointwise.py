@@ -37,13 +37,12 @@ _COPIES = """bfloat16 bool clone contiguous copy_ double fill_ float half int lo
 def pointwise(operation: Operation, *args: Any, **kwargs: Any) -> Any:
     """The rule for an operation whose result at a position depends only on its operands there."""
     name = getattr(operation, "__name__", "")
-    in_place = (name.startswith("__i") and name != "__invert__") or (name.endswith("_") and not name.endswith("__"))
     tiled = [value for value in (*args, *kwargs.values()) if isinstance(value, TiledTensor)]
     first = tiled[0]
     if any((other.dims, other.extent) != (first.dims, first.extent) for other in tiled):
         torch.broadcast_shapes(*(other.shape for other in tiled))
         raise UntileableError(f"{name} of tensors that are tiled differently")
-    if in_place and not isinstance(args[0], TiledTensor):
+    if is_in_place(operation, kwargs) and not isinstance(args[0], TiledTensor):
         # The target is whole on every tile, and must stay the same on all.
         return operation(*map(gather, args), **{key: gather(value) for key, value in kwargs.items()})
     margins = common_margins(tiled)
@@ -104,6 +103,13 @@ def _is_contiguous(operation: Operation, *args: Any, **kwargs: Any) -> bool:
 @rule(*(getattr(torch.Tensor, f"new_{name}") for name in ("empty", "full", "ones", "tensor", "zeros")))
 def _new(operation: Operation, x: TiledTensor, *args: Any, **kwargs: Any) -> Any:
     return operation(x.held, *args, **kwargs)
+
+
+def is_in_place(operation: Operation, kwargs: dict[str, Any]) -> bool:
+    name = getattr(operation, "__name__", "")
+    if name.endswith("__"):
+        return name.startswith("__i") and name != "__invert__"
+    return name.endswith("_") or bool(kwargs.get("inplace"))
 
 
 def common_margins(tensors: Sequence[TiledTensor]) -> tuple[int, ...]:
