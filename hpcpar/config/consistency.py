@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
+from hpcpar.config.data import data_problems
 from hpcpar.config.errors import InputError, Problem
-from hpcpar.config.experiment import Data, Experiment, Parallel
+from hpcpar.config.experiment import Experiment, Parallel
 from hpcpar.config.layout import Layout
 
 MAX_RANKS = 1_000_000
@@ -15,7 +16,7 @@ MAX_RANKS = 1_000_000
 def require_consistent(experiment: Experiment) -> None:
     if problems := [
         *_paths(experiment),
-        *_data(experiment.data),
+        *data_problems(experiment.data),
         *_layout(experiment),
         *_tiles(experiment.parallel),
         *_batch(experiment),
@@ -26,29 +27,6 @@ def require_consistent(experiment: Experiment) -> None:
 def _paths(experiment: Experiment) -> Iterator[Problem]:
     if not experiment.workdir.is_dir():
         yield Problem(f"There is no folder {experiment.workdir}.", "workdir")
-    data = experiment.data
-    if data.name == "image_folder" and not (data.root and data.root.is_dir()):
-        cause = f"There is no folder {data.root}." if data.root else "image_folder needs it."
-        yield Problem(f"{cause} Name the folder that holds a folder for each class.", "data.root")
-    if data.name == "hdf5" and not (data.root and data.root.is_file()):
-        cause = f"There is no file {data.root}." if data.root else "hdf5 needs it."
-        yield Problem(f"{cause} Name the HDF5 file.", "data.root")
-
-
-def _data(data: Data) -> Iterator[Problem]:
-    if data.name and data.train:
-        yield Problem("Both a built-in source and your own dataset are named. Remove name or train.", "data.train")
-    elif not data.name and not data.train:
-        yield Problem("No data is named. Add name (a built-in source) or train (your own dataset).", "data")
-    elif data.train:
-        if data.test is True:
-            yield Problem("Your own data has no built-in test split. Write {name: module:factory}.", "data.test")
-        if data.normalize is True:
-            yield Problem("The statistics of your own data are not known. Write {mean: M, std: S}.", "data.normalize")
-        if data.root:
-            yield Problem("Only built-in sources read it. Pass it in data.train.args.", "data.root")
-    if data.args and data.name not in ("synthetic", "hdf5"):
-        yield Problem("Only synthetic and hdf5 take these; your own dataset's go in data.train.args.", "data.args")
 
 
 def _layout(experiment: Experiment) -> Iterator[Problem]:

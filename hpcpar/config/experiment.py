@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable
 from datetime import timedelta
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, PlainSerializer, PlainValidator, field_validator, model_validator
+from pydantic import Field, PlainSerializer, PlainValidator
 
 from hpcpar.config import datasets
-from hpcpar.config.errors import suggest
-from hpcpar.config.imports import is_import_path
-from hpcpar.config.reader import Document, Plain, interpret, read_document
+from hpcpar.config.component import Component
+from hpcpar.config.data import Data
+from hpcpar.config.reader import Document, interpret, read_document
 from hpcpar.config.schema import Section, validate
 from hpcpar.config.values import (
-    Arguments,
     Count,
     Duration,
     Every,
@@ -24,41 +22,11 @@ from hpcpar.config.values import (
     Grids,
     Line,
     Location,
-    Size,
     Whole,
     one_of,
-    one_or_more,
 )
 
 Stages = Annotated[Count, Field(le=10_000)]
-
-_DOTTED = r"[^\W\d]\w*(\.[^\W\d]\w*)*"
-
-
-class Component(Section):
-    """Something built in, or the user's own `module:factory`, with its arguments."""
-
-    built_in: ClassVar[tuple[str, ...] | None] = ()  # None: only torch can tell which names exist
-
-    name: str
-    args: Arguments = Field(default_factory=dict)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _name_alone(cls, data: Any) -> Any:
-        return {"name": data} if isinstance(data, str) else data
-
-    @field_validator("name")
-    @classmethod
-    def _known(cls, name: str) -> str:
-        name = name.strip()
-        if is_import_path(name) or cls.built_in == () or "." in name:
-            if not re.fullmatch(f"{_DOTTED}:{_DOTTED}", name) or ".py:" in name:
-                raise ValueError(f"{name!r} is not an import path. Write module:factory, as in mylab.nets:build.")
-            return name
-        if cls.built_in and name.lower() not in cls.built_in:
-            raise ValueError(f"{name!r} is not built in. {suggest(name, cls.built_in)} Your own is module:factory.")
-        return name.lower()
 
 
 class Model(Component):
@@ -76,46 +44,6 @@ class Optimizer(Component):
 
     name: str = "sgd"
     lr: Annotated[float, Field(ge=0)] | None = None
-
-
-class Normalize(Section):
-    mean: Annotated[list[float], one_or_more, Field(min_length=1)]
-    std: Annotated[list[Annotated[float, Field(gt=0)]], one_or_more, Field(min_length=1)]
-
-
-def _switch_or(section: type[Section], example: str) -> tuple[PlainValidator, PlainSerializer]:
-    def parse(value: Any) -> Any:
-        if isinstance(switch := interpret(Plain(value)) if isinstance(value, str) else value, bool):
-            return switch
-        if isinstance(value, dict | section) or is_import_path(str(value)):
-            return section.model_validate(value)
-        raise ValueError(f"Expected true, false or {example}, but got {value!r}.")
-
-    return PlainValidator(parse), PlainSerializer(lambda v: v if isinstance(v, bool) else v.model_dump())
-
-
-_NORMALIZE = _switch_or(Normalize, "{mean: 0.5, std: 0.5}")
-_TEST = _switch_or(Component, "{name: module:factory}")
-
-
-class Data(Section):
-    name: Annotated[str, one_of(*datasets.SOURCES)] | None = None
-    args: Arguments = Field(default_factory=dict)
-    root: Location | None = None
-    train: Component | None = None
-    val: Component | None = None
-    test: Annotated[bool | Component, _TEST[0], _TEST[1]] = False
-    limit: Count | None = None
-    eval_limit: Count | None = None
-    shuffle: bool = True
-    size: Size | None = None
-    normalize: Annotated[bool | Normalize | None, _NORMALIZE[0], _NORMALIZE[1]] = None
-    workers: Whole = 0
-
-    @model_validator(mode="before")
-    @classmethod
-    def _name_alone(cls, data: Any) -> Any:
-        return {"name": data} if isinstance(data, str) else data
 
 
 class Train(Section):

@@ -8,8 +8,9 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from hpcpar.config.component import Component
+from hpcpar.config.data import Data, Normalize
 from hpcpar.config.errors import InputError
-from hpcpar.config.experiment import Component, Data, Normalize
 from hpcpar.config.schema import validate_part
 from hpcpar.data.hdf5 import Hdf5Arguments, open_hdf5
 from hpcpar.data.image_folder import open_image_folder

@@ -12,8 +12,8 @@ import torch
 from torch.utils.data import TensorDataset, default_collate
 
 from hpcpar.config import imports
+from hpcpar.config.component import Component
 from hpcpar.config.errors import InputError
-from hpcpar.config.experiment import Component
 from hpcpar.data.order import Indices, derive_seed
 from hpcpar.data.source import Region, Source
 

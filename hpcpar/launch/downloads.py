@@ -7,8 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from hpcpar.config import datasets
+from hpcpar.config.data import Data
 from hpcpar.config.errors import InputError
-from hpcpar.config.experiment import Data
 from hpcpar.results.atomic import replacing
 
 
