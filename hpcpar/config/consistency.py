@@ -9,6 +9,7 @@ from hpcpar.config.data import data_problems
 from hpcpar.config.errors import InputError, Problem
 from hpcpar.config.experiment import Experiment, Parallel
 from hpcpar.config.layout import Layout
+from hpcpar.config.pipelines import plan_problems, schedule_problems
 
 MAX_RANKS = 1_000_000
 
@@ -19,7 +20,8 @@ def require_consistent(experiment: Experiment) -> None:
         *data_problems(experiment.data),
         *_layout(experiment),
         *_tiles(experiment.parallel),
-        *_batch(experiment),
+        *(list(_batch(experiment)) or schedule_problems(experiment)),
+        *plan_problems(experiment),
     ]:
         raise InputError.of(problems)
 
@@ -31,20 +33,8 @@ def _paths(experiment: Experiment) -> Iterator[Problem]:
 
 def _layout(experiment: Experiment) -> Iterator[Problem]:
     parallel = experiment.parallel
-    stages, split = parallel.pipeline.stages, parallel.pipeline.split
     if parallel.dbs and parallel.averaging:
         yield Problem("DBS sums gradients, and averaging does not. Keep dbs or averaging.", "parallel.averaging")
-    if parallel.pipeline.schedule == "gems" and min(stages, parallel.pipeline.microbatches) < 2:
-        yield Problem(
-            "GEMS alternates micro-batches between two pipelines. Use at least 2 stages and 2 microbatches.",
-            "parallel.pipeline.schedule",
-        )
-    if isinstance(split, list) and len(split) not in (stages, stages - isinstance(split[0], str)):
-        yield Problem(
-            f"{len(split)} entries do not describe {stages} stages. Give a layer count for each stage, or the module "
-            "that begins each stage after the first; or change parallel.pipeline.stages.",
-            "parallel.pipeline.split",
-        )
     if Layout.of(parallel).size > MAX_RANKS:
         yield Problem(f"This needs more than {MAX_RANKS:,} ranks. Use fewer replicas, stages or tiles.", "parallel")
     for replica in experiment.faults.slowdown:
@@ -53,6 +43,14 @@ def _layout(experiment: Experiment) -> Iterator[Problem]:
                 f"There is no replica {replica}. Name one from 0 to {parallel.replicas - 1}.",
                 f"faults.slowdown.{replica}",
             )
+    for rank in experiment.faults.rank_slowdown:
+        if rank >= (size := Layout.of(parallel).size):
+            yield Problem(f"There is no rank {rank}. Name one from 0 to {size - 1}.", f"faults.rank_slowdown.{rank}")
+    if parallel.needs_mpi and experiment.train.sync_batchnorm:
+        yield Problem(
+            "Averaging replicas train alone, so they cannot share statistics at every layer. Remove one of the two.",
+            "train.sync_batchnorm",
+        )
     if experiment.train.device == "cuda" and experiment.resources.gpus_per_rank == 0:
         yield Problem("train.device is cuda, so a rank needs a GPU. Use 1.", "resources.gpus_per_rank")
 
@@ -87,7 +85,7 @@ def _tiles(parallel: Parallel) -> Iterator[Problem]:
 
 def _batch(experiment: Experiment) -> Iterator[Problem]:
     parallel, batch = experiment.parallel, experiment.train.batch_size
-    replicas, microbatches = parallel.replicas, parallel.pipeline.microbatches
+    replicas, microbatches = parallel.replicas, min(experiment.microbatch_counts, default=1)
     passes, local = experiment.train.accumulate, parallel.pipeline.local_replicas
     parts = replicas * passes * microbatches
     nearest = max(batch // parts, 1) * parts

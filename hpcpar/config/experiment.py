@@ -13,9 +13,11 @@ from hpcpar.config import datasets
 from hpcpar.config.component import Component
 from hpcpar.config.data import Data
 from hpcpar.config.reader import Document, interpret, read_document
+from hpcpar.config.schedules import SCHEDULES
 from hpcpar.config.schema import Section, validate
 from hpcpar.config.values import (
     Count,
+    CountOrAuto,
     Duration,
     Every,
     GpuShare,
@@ -53,6 +55,10 @@ class Train(Section):
     precision: Annotated[str, one_of("fp32", "bf16", "fp16", "fp64")] = "fp32"
     device: Annotated[str, one_of("auto", "cpu", "cuda")] = "auto"
     channels_last: bool | None = None
+    recompute: bool = False
+    sync_batchnorm: bool = False
+    clip_grad_norm: Annotated[float, Field(gt=0)] | None = None
+    grad_distance: bool = False
 
 
 class Spatial(Section):
@@ -78,12 +84,22 @@ def _split(value: Any) -> Any:
     )
 
 
+Positive = Annotated[float, Field(gt=0)]
+
+
 class Pipeline(Section):
     stages: Stages = 1
-    microbatches: Count = 1
-    schedule: Annotated[str, one_of("gpipe", "1f1b", "gems")] = "1f1b"
+    microbatches: CountOrAuto = 1
+    schedule: Annotated[str, one_of(*SCHEDULES)] = "1f1b"
     local_replicas: Count = 1
     split: Annotated[Split, PlainValidator(_split), PlainSerializer(lambda split: split)] = "auto"
+    fixed_shapes: bool | None = None
+    speeds: list[Positive] | None = None
+    bandwidth: list[list[Annotated[float, Field(ge=0)]]] | None = None
+
+    @property
+    def chunks(self) -> int:
+        return self.stages * (1 if SCHEDULES[self.schedule].shape == "single" else 2)
 
 
 class Dbs(Section):
@@ -108,6 +124,10 @@ class Parallel(Section):
 
 class Faults(Section):
     slowdown: dict[Whole, Annotated[float, Field(ge=1)]] = Field(default_factory=dict)
+    rank_slowdown: dict[Whole, Annotated[float, Field(ge=1)]] = Field(default_factory=dict)
+
+    def factor(self, replica: int, rank: int) -> float:
+        return self.slowdown.get(replica, 1.0) * self.rank_slowdown.get(rank, 1.0)
 
 
 class Resources(Section):
@@ -128,6 +148,25 @@ class Experiment(Section):
     parallel: Parallel = Field(default_factory=Parallel)
     faults: Faults = Field(default_factory=Faults)
     resources: Resources = Field(default_factory=Resources)
+
+    @property
+    def microbatch_counts(self) -> list[int]:
+        """The number of micro-batches; or, for `auto`, each that the batch and the schedule allow, from the least."""
+        pipeline = self.parallel.pipeline
+        if pipeline.microbatches != "auto":
+            return [pipeline.microbatches]
+        batch, parts = self.train.batch_size, self.parallel.replicas * self.train.accumulate
+        most = 1 if pipeline.stages == 1 else min(batch // (parts * pipeline.local_replicas), 4096)
+        return [
+            count
+            for count in range(1, most + 1)
+            if (count == 1 or batch % (parts * count) == 0)
+            and SCHEDULES[pipeline.schedule].takes(count, pipeline.stages)
+        ]
+
+    @property
+    def microbatches(self) -> int:
+        return self.microbatch_counts[0]
 
     def changed(self, changes: dict[str, Any]) -> Experiment:
         """A copy with other values at some dotted keys."""

@@ -19,6 +19,7 @@ from functools import cached_property
 from itertools import accumulate
 
 from hpcpar.config.experiment import Parallel
+from hpcpar.config.schedules import SCHEDULES, Shape
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Layout:
     grids: tuple[tuple[int, ...], ...]  # one for each stage; () where a stage is not tiled
     local_replicas: int = 1  # of each stage that is not tiled
     copies: int = 1
+    shape: Shape = "single"
 
     @classmethod
     def of(cls, parallel: Parallel) -> Layout:
@@ -46,7 +48,8 @@ class Layout:
                 spatial.grid if isinstance(spatial.grid, list) else [spatial.grid] * (spatial.stages or pipeline.stages)
             )
         grids = [grid if math.prod(grid) > 1 else () for grid in tiled] + [()] * (pipeline.stages - len(tiled))
-        return cls(parallel.replicas, tuple(grids), pipeline.local_replicas, 2 if pipeline.schedule == "gems" else 1)
+        copies = 2 if pipeline.schedule == "gems" else 1
+        return cls(parallel.replicas, tuple(grids), pipeline.local_replicas, copies, SCHEDULES[pipeline.schedule].shape)
 
     @cached_property
     def widths(self) -> list[int]:
@@ -60,6 +63,17 @@ class Layout:
     @property
     def stages(self) -> int:
         return len(self.grids)
+
+    @cached_property
+    def chunk_stages(self) -> list[int]:
+        """The stage of each chunk."""
+        first = list(range(self.stages))
+        return first + {"single": [], "looped": first, "v": first[::-1]}[self.shape]
+
+    @property
+    def scoring_stage(self) -> int:
+        """The one that computes the loss."""
+        return self.chunk_stages[-1]
 
     @property
     def replica_size(self) -> int:
@@ -93,3 +107,8 @@ class Layout:
         chosen = range(self.replicas) if replicas is None else replicas
         groups = (self.stage_ranks(replica, stage, copy) for replica in chosen for copy in range(self.copies))
         return list(dict.fromkeys(rank for group in groups for rank in group))
+
+    @cached_property
+    def reporters(self) -> set[int]:
+        """The ranks that have a part of each step's metrics: of its loss, or of the first replica's gradients."""
+        return {*self.holders(self.scoring_stage), *self._starts[:-1]}

@@ -94,6 +94,15 @@ def _every(value: Any) -> int | Literal["epoch"]:
     return int(word)
 
 
+def _count_or_auto(value: Any) -> int | Literal["auto"]:
+    word = str(_whole(value)).strip().lower()
+    if word == "auto":
+        return "auto"
+    if not word.isdecimal() or int(word) < 1:
+        raise ValueError(f"Expected a whole number of at least 1, or the word auto, but got {value!r}.")
+    return int(word)
+
+
 def _gpu_share(value: Any) -> float:
     """0, 1, or one over the number of ranks that share a GPU."""
     try:
@@ -147,6 +156,7 @@ Duration = Annotated[timedelta, PlainValidator(parse_duration), PlainSerializer(
 Grids = Annotated[tuple[int, ...] | list[tuple[int, ...]], PlainValidator(_grids), PlainSerializer(crossed)]
 Size = Annotated[tuple[int, ...], PlainValidator(_size), PlainSerializer(crossed)]
 Every = Annotated[int | Literal["epoch"], PlainValidator(_every), PlainSerializer(lambda every: every)]
+CountOrAuto = Annotated[int | Literal["auto"], PlainValidator(_count_or_auto), PlainSerializer(lambda count: count)]
 GpuShare = Annotated[float, PlainValidator(_gpu_share)]
 Location = Annotated[Path, BeforeValidator(_path), PlainSerializer(lambda path: str(path).replace("$", "$$"))]
 one_or_more = BeforeValidator(_listed)

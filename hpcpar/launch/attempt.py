@@ -27,7 +27,7 @@ class Attempt:
         self._channel = channel
         self._ranks = ranks
         self._recorder = recorder
-        self._steps = Collator("step", parts=len(layout.holders(layout.stages - 1)))
+        self._steps = Collator("step", parts=len(layout.reporters))
         self._rank_rows = Collator("epoch", parts=layout.size)
         self._hosts: dict[int, str] = {}
         self._hints: dict[int, str] = {}

@@ -29,10 +29,11 @@ def shrink(job: Job, size: list[int] | None, most_samples: int = 8) -> tuple[Job
     """The job cut down to fit this machine, and each cut in words. Tiles, stages and micro-batches stay as they are."""
     experiment, parallel = job.experiment, job.experiment.parallel
     replicas = min(parallel.replicas, _replicas_that_fit(experiment))
-    microbatches = parallel.pipeline.microbatches * experiment.train.accumulate
+    microbatches = experiment.microbatches * experiment.train.accumulate
     most = most_samples * parallel.pipeline.local_replicas
     samples = min(math.ceil(experiment.train.batch_size / (parallel.replicas * microbatches)), most)
     batch = min(replicas * microbatches * samples, experiment.train.batch_size)
+    ranks = replicas * Layout.of(parallel).replica_size
     changes: dict[str, Any] = {
         "train.epochs": 1,
         "train.batch_size": batch,
@@ -42,6 +43,7 @@ def shrink(job: Job, size: list[int] | None, most_samples: int = 8) -> tuple[Job
         "data.workers": min(experiment.data.workers, 1),
         "parallel.replicas": replicas,
         "faults.slowdown": {key: factor for key, factor in experiment.faults.slowdown.items() if key < replicas},
+        "faults.rank_slowdown": {key: factor for key, factor in experiment.faults.rank_slowdown.items() if key < ranks},
         "resources.gpus_per_rank": 0,
     }
     cuts = []

@@ -73,7 +73,12 @@ def _start(run: RunDirectory, recorder: Recorder, slurm_job_id: str, task: str, 
     # A file that only its owner can read: arguments are visible to every user, and not every launcher passes variables.
     with tempfile.NamedTemporaryFile("w", dir=run.path, prefix=".contact-", delete=False) as contact:
         stack.callback(Path(contact.name).unlink, missing_ok=True)
-        json.dump({**channel.contact, "task": task, "placement": dataclasses.asdict(placement)}, contact)
+        orders = {
+            "task": task,
+            "placement": dataclasses.asdict(placement),
+            "plan": recorder.history.attributes.get("plan"),
+        }
+        json.dump({**channel.contact, **orders}, contact)
     program = [sys.executable, "-m", "hpcpar.training.rank", contact.name]
     ranks = Ranks(job.site, placement, parallel.needs_mpi, program, run.launcher_log)
     stack.callback(ranks.end)

@@ -18,7 +18,7 @@ _SAME_MATHS: dict[str, Any] = {
     "train.precision": "fp64",
     "parallel.dbs": None,
     "parallel.averaging": None,
-    "faults.slowdown": {},
+    "faults": {},
 }
 
 

@@ -17,9 +17,12 @@ class MicroBatch(NamedTuple):
     targets: Any
     samples: int  # a local replica may be left with none
     copy: int = 0  # of the model, under GEMS
+    filler: int = 0  # of the last samples, how many are there only so that this rank joins its peers' BatchNorm
 
 
 Score = Callable[[MicroBatch, Any], torch.Tensor]  # from the model's output for a micro-batch, its weighted loss
+
+Forward = Callable[..., Any]  # some layers: takes the micro-batch, and then the values that reach them
 
 
 class Step(Protocol):
@@ -30,16 +33,16 @@ class Step(Protocol):
 
 
 class PlainStep:
-    def __init__(self, forward: Callable[[Any], Any], clock: Clock) -> None:
+    def __init__(self, forward: Forward, clock: Clock) -> None:
         self._forward = forward
         self._clock = clock
 
     def train(self, microbatches: Sequence[MicroBatch], score: Score) -> None:
         with self._clock.computing():
             for microbatch in microbatches:
-                score(microbatch, self._forward(microbatch.inputs)).backward()
+                score(microbatch, self._forward(microbatch, microbatch.inputs)).backward()
 
     def evaluate(self, microbatches: Sequence[MicroBatch], score: Score) -> None:
         with self._clock.computing():
             for microbatch in microbatches:
-                score(microbatch, self._forward(microbatch.inputs))
+                score(microbatch, self._forward(microbatch, microbatch.inputs))

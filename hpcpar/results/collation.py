@@ -5,6 +5,7 @@ Ranks report to the supervisor instead of to each other, so that metrics never m
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 
 from hpcpar.results.tables import Row
@@ -31,9 +32,10 @@ class Collator:
 
 
 def join_step(parts: list[Row]) -> Row:
-    """One row of `steps` from the parts of the ranks that compute the loss. Each part is already weighted."""
+    """One row of `steps` from the ranks' parts. Those of the loss are already weighted; those of norms are squares."""
     return {
         **parts[0],
         "loss": sum(part["loss"] for part in parts),
+        **{key: math.sqrt(sum(part.get(key, 0) for part in parts)) for key in ("grad_norm", "grad_distance")},
         "seconds": max(part["seconds"] for part in parts),
     }

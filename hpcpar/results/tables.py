@@ -31,6 +31,8 @@ TABLES: dict[str, dict[str, Column]] = {
         "epoch": _INDEX,
         "loss": _NUMBER,
         "lr": _NUMBER,
+        "grad_norm": _NUMBER,
+        "grad_distance": _NUMBER,
         "samples": _SAMPLES,
         "seconds": _SECONDS,
     },

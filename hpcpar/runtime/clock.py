@@ -10,20 +10,21 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import torch
 
-Section = Literal["compute", "comm", "idle", "data"]
-SECTIONS: tuple[Section, ...] = ("compute", "comm", "idle", "data")
+# `waiting` is for a library that does not tell moving from idling; `transferred` divides it between the two.
+Section = Literal["compute", "comm", "idle", "data", "waiting"]
 
 
 class Clock:
     def __init__(self, device: torch.device, slowdown: float = 1.0) -> None:
         self.bytes_sent = 0
         self._on_gpu = device.type == "cuda"
-        self._slowdown = slowdown
-        self._seconds = dict.fromkeys(SECTIONS, 0.0)
+        self.slowdown = slowdown
+        self._seconds: dict[Section, float] = dict.fromkeys(get_args(Section), 0.0)
+        self._transferred = 0.0
         self._section: Section | None = None
         self._since = self._now()
         self._unread: deque[tuple[Section, Any, Any]] = deque()
@@ -41,10 +42,10 @@ class Clock:
     def computing(self) -> Iterator[None]:
         """A `compute` section, stretched by `faults.slowdown`."""
         with self.section("compute"):
-            before = self.seconds()["compute"] if self._slowdown > 1 else None
+            before = self.seconds()["compute"] if self.slowdown > 1 else None
             yield
             if before is not None:
-                time.sleep((self.seconds()["compute"] - before) * (self._slowdown - 1))
+                time.sleep((self.seconds()["compute"] - before) * (self.slowdown - 1))
 
     def seconds(self) -> dict[Section, float]:
         """The totals so far. On a GPU this waits for the work that is queued."""
@@ -52,7 +53,18 @@ class Clock:
         if self._on_gpu:
             self._since.synchronize()
             self._read_events()
-        return dict(self._seconds)
+        totals = dict(self._seconds)
+        moving = min(waiting := totals.pop("waiting"), self._transferred)
+        return {**totals, "comm": totals["comm"] + moving, "idle": totals["idle"] + waiting - moving}
+
+    def transferred(self, seconds: float) -> None:
+        """Count so much of the time spent `waiting` as `comm`."""
+        self._transferred += seconds
+
+    def divide_waiting(self) -> dict[Section, float]:
+        """The totals so far. Transfers that ran behind computation, and cost no waiting, are then forgotten."""
+        self._seconds, self._transferred = {**self.seconds(), "waiting": 0.0}, 0.0
+        return self.seconds()
 
     def _now(self) -> Any:
         if not self._on_gpu:

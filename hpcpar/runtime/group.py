@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from hpcpar.runtime.clock import Clock
+from hpcpar.runtime.clock import Clock, Section
 
 Transfer = tuple[int, torch.Tensor]  # a peer's rank in the job, and what to send it or where to put what it sends
 
@@ -43,45 +43,45 @@ class Group:
         self.index = self.ranks.index(rank)
         self.size = len(self.ranks)
         self.clock = clock
-        self._handle = handle
-        self._on_host = handle is not None and dist.get_backend(handle) == "gloo"
+        self.handle = handle
+        self.on_host = handle is not None and dist.get_backend(handle) == "gloo"
 
-    def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Sum a contiguous tensor in place."""
-        if self._handle:
-            with self.clock.section("comm"):
-                dist.all_reduce(tensor, group=self._handle)
+    def all_reduce(self, tensor: torch.Tensor, section: Section = "comm") -> torch.Tensor:
+        """Sum a contiguous tensor in place. For a few numbers, the time is all spent `idle`."""
+        if self.handle:
+            with self.clock.section(section):
+                dist.all_reduce(tensor, group=self.handle)
             self.clock.bytes_sent += 2 * tensor.nbytes * (self.size - 1) // self.size  # as a ring sends
         return tensor
 
     def all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
         """Every rank's tensor, stacked in the order of ranks."""
-        if not self._handle:
+        if not self.handle:
             return tensor.expand(self.size, *tensor.shape)
         with self.clock.section("comm"):
             wire = self._wire(tensor)
             stacked = wire.new_empty((self.size, *wire.shape))
-            dist.all_gather(list(stacked.unbind()), wire, group=self._handle)
+            dist.all_gather(list(stacked.unbind()), wire, group=self.handle)
         self.clock.bytes_sent += tensor.nbytes * (self.size - 1)
         return stacked.to(tensor.device)
 
     def broadcast(self, tensors: Sequence[torch.Tensor]) -> None:
         """Overwrite tensors with those of the group's first rank. They travel as bytes, whatever their types."""
-        if not self._handle:
+        if not self.handle:
             return
         with self.clock.section("comm"), torch.no_grad():
             for tensor in tensors:
                 if tensor.numel():
                     wire = self._wire(tensor)
-                    dist.broadcast(wire.view(-1).view(torch.uint8), self.ranks[0], group=self._handle)
+                    dist.broadcast(wire.view(-1).view(torch.uint8), self.ranks[0], group=self.handle)
                     if wire is not tensor:
                         tensor.copy_(wire)
 
     def wait_for_all(self, device: torch.device) -> None:
         """A barrier whose time counts as idle, so that the collective after it shows its own cost."""
-        if self._handle:
+        if self.handle:
             with self.clock.section("idle"):
-                dist.all_reduce(torch.zeros(1, device="cpu" if self._on_host else device), group=self._handle)
+                dist.all_reduce(torch.zeros(1, device="cpu" if self.on_host else device), group=self.handle)
 
     def start_exchange(self, sends: Sequence[Transfer], receives: Sequence[Transfer], tag: int = 0) -> Exchange:
         """Post all transfers as one batch: on NCCL, a send that is posted alone may block the receive behind it.
@@ -91,7 +91,7 @@ class Group:
         outgoing = [self._wire(tensor) for _, tensor in sends]
         incoming = [self._landing(tensor) for _, tensor in receives]
         operations = [
-            dist.P2POp(operation, buffer, peer, self._handle, tag)
+            dist.P2POp(operation, buffer, peer, self.handle, tag)
             for operation, transfers, buffers in ((dist.irecv, receives, incoming), (dist.isend, sends, outgoing))
             for (peer, _), buffer in zip(transfers, buffers, strict=True)
         ]
@@ -104,15 +104,37 @@ class Group:
         return Exchange(works[: len(receives)], works[len(receives) :], copies, outgoing)
 
     def exchange(self, sends: Sequence[Transfer], receives: Sequence[Transfer]) -> None:
-        if self._handle and (sends or receives):
+        if self.handle and (sends or receives):
             with self.clock.section("comm"):
                 self.start_exchange(sends, receives).finish()
 
     def _wire(self, tensor: torch.Tensor) -> torch.Tensor:
         """gloo cannot send from a GPU's memory."""
-        return (tensor.cpu() if self._on_host else tensor).contiguous()
+        return (tensor.cpu() if self.on_host else tensor).contiguous()
 
     def _landing(self, tensor: torch.Tensor) -> torch.Tensor:
-        if tensor.is_contiguous() and (tensor.is_cpu or not self._on_host):
+        if tensor.is_contiguous() and (tensor.is_cpu or not self.on_host):
             return tensor
-        return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu" if self._on_host else tensor.device)
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu" if self.on_host else tensor.device)
+
+
+class Rehearsal(Group):
+    """The first rank of a group that is not there. It receives zeros, and counts what it would send."""
+
+    def __init__(self, size: int, device: torch.device) -> None:
+        super().__init__(range(size), 0, None, Clock(device))
+        self.messages = self.bytes = 0
+
+    def all_reduce(self, tensor: torch.Tensor, section: Section = "comm") -> torch.Tensor:
+        self.messages += 2
+        return tensor
+
+    def all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
+        self.messages += 1
+        return super().all_gather(tensor)
+
+    def exchange(self, sends: Sequence[Transfer], receives: Sequence[Transfer]) -> None:
+        self.messages += 1
+        self.bytes += sum(tensor.nbytes for _, tensor in sends)
+        for _, tensor in receives:
+            tensor.zero_()

@@ -14,13 +14,17 @@ ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
 def meta_module(module: ModuleT) -> ModuleT:
     """The original is left as it is, and its weights are never copied."""
+    return copy_to(module, torch.device("meta"))
+
+
+def copy_to(module: ModuleT, device: torch.device) -> ModuleT:
     stand_ins: dict[int, Any] = {}
     for part in module.modules():
         for tensor in (*part.parameters(recurse=False), *part.buffers(recurse=False), *vars(part).values()):
             if isinstance(tensor, nn.Parameter):
-                stand_ins[id(tensor)] = nn.Parameter(tensor.detach().to("meta"), tensor.requires_grad)
+                stand_ins[id(tensor)] = nn.Parameter(tensor.detach().to(device, copy=True), tensor.requires_grad)
             elif isinstance(tensor, torch.Tensor):
-                stand_ins[id(tensor)] = tensor.detach().to("meta")
+                stand_ins[id(tensor)] = tensor.detach().to(device, copy=True)
     return copy.deepcopy(module, stand_ins)
 
 

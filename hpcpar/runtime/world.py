@@ -54,15 +54,27 @@ class World:
     def __init__(
         self, store: dist.Store, rank: int, size: int, binding: Binding, clock: Clock, mpi: Intracomm | None = None
     ) -> None:
-        dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=_PATIENCE)
-        self.rank = rank
+        self.launched_as = rank  # the launcher's number for this process, which logs and metrics go by
         self.binding = binding
         self.device = binding.device
         self.clock = clock
         self.mpi = mpi
-        self.everyone = Group(range(size), rank, dist.group.WORLD if size > 1 else None, clock)
-        self._handles: dict[frozenset[int], Any] = {}
+        self._store = store
+        self._join(rank, size)
         self._require_own_gpus()
+
+    def renumber(self, rank: int) -> None:
+        """Take another place in the layout. All ranks do so together, and all their groups end."""
+        size = self.everyone.size
+        self.close()
+        self._store = dist.PrefixStore("renumbered", self._store)
+        self._join(rank, size)
+
+    def _join(self, rank: int, size: int) -> None:
+        dist.init_process_group("gloo", store=self._store, rank=rank, world_size=size, timeout=_PATIENCE)
+        self.rank = rank
+        self.everyone = Group(range(size), rank, dist.group.WORLD if size > 1 else None, self.clock)
+        self._handles: dict[frozenset[int], Any] = {}
 
     def split(self, partition: Iterable[Sequence[int]]) -> Group:
         """Make groups and return this rank's, or one of it alone. Every rank must ask for the same groups."""
@@ -84,6 +96,12 @@ class World:
         contents: list[Any] = [None] * self.everyone.size
         dist.all_gather_object(contents, content)
         return contents
+
+    def tell(self, content: Any) -> Any:
+        """The first rank's object, on every rank."""
+        contents = [content]
+        dist.broadcast_object_list(contents)
+        return contents[0]
 
     def set_threads(self, granted: int | None, workers: int) -> None:
         """Run as many threads as this rank has cores to itself, unless OMP_NUM_THREADS says otherwise."""

@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
@@ -18,15 +19,17 @@ from hpcpar.config.experiment import Experiment
 from hpcpar.config.layout import Layout
 from hpcpar.data.split import Split, is_dense
 from hpcpar.parallel.pipeline.boundary import require_crossable
+from hpcpar.parallel.pipeline.solver import Hardware
 from hpcpar.parallel.regions import cut, fits
 from hpcpar.parallel.spatial.tensor import TiledTensor, Tiling, explaining
 from hpcpar.parallel.step import MicroBatch
 from hpcpar.runtime.clock import Clock
-from hpcpar.runtime.group import Group
+from hpcpar.runtime.group import Rehearsal
 from hpcpar.runtime.meta import meta_batch, meta_module
-from hpcpar.training import components
+from hpcpar.training import components, surveying
 from hpcpar.training.feed import tile_region
 from hpcpar.training.objective import Objective, Tally
+from hpcpar.training.planning import candidate_cuts, choose
 from hpcpar.training.precision import Precision
 from hpcpar.training.stages import Division
 
@@ -66,8 +69,13 @@ def check(experiment: Experiment, shrink: bool = False) -> tuple[int, ...] | Non
 
 
 def _check_layout(experiment: Experiment, model: nn.Module, inputs: Any, targets: Any) -> None:
-    layout, division = Layout.of(experiment.parallel), Division(model, experiment.parallel.pipeline)
-    cuts = division.choose_cuts(layout, inputs)
+    surveying.require_splittable_batch(experiment, model)
+    division = Division(model, experiment)
+    layout, cuts = division.layout, division.unmeasured_cuts()
+    surveying.runs_in_torch(experiment, model, inputs)
+    if layout.local_replicas > 1 and experiment.parallel.pipeline.split == "auto":
+        with suppress(Exception):  # not every model can run without values
+            cuts = _workable_cuts(experiment, division, meta_batch(inputs, _SAMPLES), meta_batch(targets, _SAMPLES))
     division.owners(cuts)
     if layout.grids[0]:
         try:
@@ -78,15 +86,36 @@ def _check_layout(experiment: Experiment, model: nn.Module, inputs: Any, targets
             traceback.print_exc()
 
 
+def _workable_cuts(experiment: Experiment, division: Division, inputs: Any, targets: Any) -> list[str]:
+    """Not every cut can lead into local replicas. The planner finds those that can."""
+    precision, objective = _without_values(experiment, targets)
+    surveyor, ranks = (
+        surveying.Surveyor(experiment, precision, objective, False, Clock(_META)),
+        division.layout.replica_size,
+    )
+    assert division.layers and surveyor.tiling
+    tile = _first_tile(inputs, tuple(range(2 - inputs.ndim, 0)), surveyor.tiling)
+    with torch.device(_META):
+        profile = surveyor.profile(
+            division.layers, candidate_cuts(experiment, division), MicroBatch(tile, targets, _SAMPLES)
+        )
+    boundless = Hardware(np.ones(ranks), np.full((ranks, ranks), np.inf), np.full(ranks, np.inf))
+    return choose(experiment, division, profile, boundless, latency=0).cuts
+
+
+def _without_values(experiment: Experiment, targets: Any) -> tuple[Precision, Objective]:
+    precision = Precision("fp64" if experiment.train.precision == "fp64" else "fp32", _META)
+    return precision, Objective(components.build_criterion(experiment.loss), precision, targets, False, tiles=1)
+
+
 def _rehearse_tiles(experiment: Experiment, model: nn.Module, cuts: list[str], inputs: Any, targets: Any) -> None:
     """Run the tiled stages as their first tiles would, and the loss too if it is theirs."""
-    layout, division = Layout.of(experiment.parallel), Division(model, experiment.parallel.pipeline)
-    precision = Precision("fp64" if experiment.train.precision == "fp64" else "fp32", _META)
-    objective = Objective(components.build_criterion(experiment.loss), precision, targets, False, tiles=1)
+    division, objective = Division(model, experiment), _without_values(experiment, targets)[1]
+    layout, batch = division.layout, MicroBatch(None, None, _SAMPLES)
     tilings = [
-        Tiling(Group(range(width), 0, None, Clock(_META)), grid)
-        for grid, width in zip(layout.grids, layout.widths, strict=True)
-        if grid
+        Tiling(Rehearsal(layout.widths[stage], _META), grid)
+        for stage in layout.chunk_stages
+        if (grid := layout.grids[stage])
     ]
     extent = tuple(inputs.shape[2:]) if isinstance(inputs, torch.Tensor) else ()
     tile_region(extent, tilings[0].grid, 0)
@@ -95,14 +124,13 @@ def _rehearse_tiles(experiment: Experiment, model: nn.Module, cuts: list[str], i
         model.train(training)
         values: Any = (_first_tile(inputs, dims, tilings[0]),)
         with torch.device(_META):
-            for stage, tiling in enumerate(tilings):
+            for chunk, tiling in enumerate(tilings):
                 values = tree_map_only(TiledTensor, partial(_retile, tiling), values)
-                with explaining(model):
-                    values = division.forward(cuts, stage, _META)(*values)
-                if stage < layout.stages - 1:
-                    dealt = stage == len(tilings) - 1 and layout.local_replicas > 1
+                values = division.forward(cuts, chunk, _META, tiling, lambda _: explaining(model))(batch, *values)
+                if chunk < len(cuts):
+                    dealt = chunk == len(tilings) - 1 and layout.local_replicas > 1
                     require_crossable(values, _SAMPLES if dealt else None)
-            if len(tilings) == layout.stages:
+            if len(tilings) > len(cuts):
                 tile = _first_tile(targets, dims, tilings[-1]) if is_dense(targets, extent) else targets
                 objective.total(MicroBatch(None, tile, _SAMPLES), values, Tally())
 

@@ -1,45 +1,40 @@
-"""Joins tiles, stages and replicas into one rank's `Trainer`. No other module knows of all three."""
+"""Joins tiles, stages and replicas into one rank's `Trainer`."""
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 import hpcpar.parallel.spatial.rules  # noqa: F401
 from hpcpar.config.experiment import Experiment
 from hpcpar.config.layout import Layout, Role
 from hpcpar.data.loader import Loader, Reader
-from hpcpar.data.order import derive_seed
-from hpcpar.data.own import seed_everything
-from hpcpar.parallel.pipeline.boundary import Boundary, Side
-from hpcpar.parallel.pipeline.executor import PipelinedStep, Seat
-from hpcpar.parallel.pipeline.gems import Relay
-from hpcpar.parallel.pipeline.schedules import SCHEDULES
 from hpcpar.parallel.replicas.averaging import Averaging
 from hpcpar.parallel.replicas.dbs import DynamicShares
 from hpcpar.parallel.replicas.shares import FilledShares, Shares
 from hpcpar.parallel.replicas.sync import GradientSum, StageSum, Sync
-from hpcpar.parallel.spatial.tensor import Tiling, explaining
-from hpcpar.parallel.step import PlainStep, Step
-from hpcpar.runtime.mail import Mail
+from hpcpar.parallel.step import MicroBatch
 from hpcpar.runtime.world import World
-from hpcpar.training import components, tuning
+from hpcpar.training import components, surveying, tuning
 from hpcpar.training.agreement import require_same_data
 from hpcpar.training.feed import Feed, Intake
+from hpcpar.training.gradients import Gradients
 from hpcpar.training.loop import Trainer
 from hpcpar.training.objective import Objective
+from hpcpar.training.planning import Plan, make_plan
 from hpcpar.training.precision import LossScale, Precision
 from hpcpar.training.reporting import Reporter, Send
-from hpcpar.training.stages import Division, Holding
+from hpcpar.training.stages import Division, Holding, Owners
+from hpcpar.training.stepping import StepBuilder
 
 
-def compose(experiment: Experiment, world: World, send: Send) -> Trainer:
-    return _Composer(experiment, world).trainer(send)
+def compose(experiment: Experiment, world: World, send: Send, stored_plan: str | None = None) -> Trainer:
+    """The plan may give the rank another number."""
+    return _Composer(experiment, world).trainer(send, stored_plan)
 
 
 class _Composer:
@@ -49,142 +44,116 @@ class _Composer:
         self.experiment = experiment
         self.world = world
         self.layout = Layout.of(experiment.parallel)
-        self.roles = self.layout.roles(world.rank)
         self.precision = Precision(experiment.train.precision, world.device)
         replicas = range(self.layout.replicas)
         # The replicas that take each optimiser step together: all of them, or with averaging, each alone.
         self.teams = [[replica] for replica in replicas] if experiment.parallel.averaging else [list(replicas)]
 
-    def trainer(self, send: Send) -> Trainer:
-        experiment, layout, world, precision = self.experiment, self.layout, self.world, self.precision
-        splits = components.open_data(experiment)
-        require_same_data(splits, layout, world)
-        inputs, targets = splits["train"].example()
-        model = components.build_model(experiment, splits["train"], inputs, precision.dtype)
-        division = Division(model, experiment.parallel.pipeline)
-        cuts, channels_last = world.gather(self._decide(division, inputs) if world.rank == 0 else None)[0]
-        holding = self._holding(division, cuts, channels_last)
-
-        tilings, shares = [self._tiling(role) for role in self.roles], self._shares()
-        intakes = [Intake(layout, role, tilings[role.copy], precision, channels_last) for role in self.roles]
-        reads = any(role.stage in (0, layout.stages - 1) for role in self.roles)
-        reader = Reader(partial(components.open_data, experiment), splits)
-        loader = Loader(reader, experiment.data.workers if reads else 0, pin_memory=world.device.type == "cuda")
-        feed = Feed(
-            experiment, {name: len(split) for name, split in splits.items()}, loader, shares, intakes, world.clock
-        )
-
-        team = world.split([rank for replica in team for rank in layout.replica_ranks(replica)] for team in self.teams)
-        criterion, trusted_labels = (
+        self.splits = components.open_data(experiment)
+        require_same_data(self.splits, self.layout, world)
+        inputs, targets = self.splits["train"].example()
+        model = components.build_model(experiment, self.splits["train"], inputs, self.precision.dtype)
+        surveying.require_splittable_batch(experiment, model)
+        self.division = Division(model, experiment)
+        self.channels_last, self.in_torch = world.tell(self._decide(inputs) if world.rank == 0 else None)
+        self.objective = Objective(
             components.build_criterion(experiment.loss),
-            experiment.data.name not in (None, "hdf5"),
+            self.precision,
+            targets,
+            trusted_labels=experiment.data.name not in (None, "hdf5"),
+            tiles=math.prod(self.layout.grids[self.layout.scoring_stage]),
         )
+
+    def trainer(self, send: Send, stored_plan: str | None) -> Trainer:
+        layout, world, plan = self.layout, self.world, self._plan(stored_plan)
+        experiment = self.experiment.changed({"parallel.pipeline.microbatches": plan.microbatches})
+        holding, shares = self._holding(plan.cuts), self._shares()
+        steps = StepBuilder(experiment, world, self.division, plan.cuts, holding, self.precision, self.objective)
+        intakes = [
+            Intake(layout, role, steps.tilings[role.copy], self.precision, self.channels_last) for role in steps.roles
+        ]
+        reads = any(role.stage in (0, layout.scoring_stage) for role in steps.roles)
+        reader = Reader(partial(components.open_data, experiment), self.splits)
+        loader = Loader(reader, experiment.data.workers if reads else 0, pin_memory=world.device.type == "cuda")
+        lengths = {name: len(split) for name, split in self.splits.items()}
+        team = world.split([rank for replica in team for rank in layout.replica_ranks(replica)] for team in self.teams)
         trainer = Trainer(
             epochs=experiment.train.epochs,
             holding=holding,
-            feed=feed,
-            step=self._step([self._forward(division, cuts, role) for role in self.roles], tilings, holding),
+            feed=Feed(experiment, lengths, loader, shares, intakes, world.clock),
+            step=steps.build(self.in_torch),
             sync=self._sync(holding),
             shares=shares,
-            objective=Objective(criterion, precision, targets, trusted_labels, math.prod(layout.grids[-1])),
+            objective=self.objective,
+            gradients=self._gradients(holding),
             optimizer=components.build_optimizer(
-                experiment.optimizer, holding.parameters(), tuning.can_fuse_optimizer(model)
+                experiment.optimizer, holding.parameters(), tuning.can_fuse_optimizer(holding.model)
             ),
             loss_scale=LossScale(experiment.train.precision == "fp16", team, world.device),
             team=team,
             steps_alone=experiment.parallel.needs_mpi,
             reporter=Reporter(send, world, layout),
         )
-        trainer.reporter.describe(experiment, cuts, channels_last, feed.steps("train"))
-        self._seed(self.roles[0])
+        trainer.reporter.describe(experiment, plan, self.channels_last, trainer.feed.steps("train"))
+        steps.seed(steps.roles[0])
         return trainer
 
-    def _decide(self, division: Division, example: Any) -> tuple[list[str], bool]:
-        """The choices that all ranks must make alike: the cuts, and whether images are stored channels-last."""
-        train, parallel = self.experiment.train, self.experiment.parallel
+    def _decide(self, example: Any) -> tuple[bool, bool]:
+        """What all ranks must choose alike: whether images are stored channels-last, and whether torch schedules."""
+        experiment, model, train = self.experiment, self.division.model, self.experiment.train
         example = Precision(train.precision, torch.device("meta")).place(example)
         channels_last = train.channels_last
         if channels_last is None:
-            parts = parallel.replicas * parallel.pipeline.microbatches * train.accumulate * self.layout.widths[0]
-            channels_last = tuning.suits_channels_last(
-                division.model, example, train.batch_size / parts, self.precision
-            )
-        return division.choose_cuts(self.layout, example), channels_last
+            parts = self.layout.replicas * experiment.microbatches * train.accumulate * self.layout.widths[0]
+            channels_last = tuning.suits_channels_last(model, example, train.batch_size / parts, self.precision)
+        return channels_last, surveying.runs_in_torch(experiment, model, example)
 
-    def _holding(self, division: Division, cuts: list[str], channels_last: bool) -> Holding:
-        holding = Holding(division.model, division.owners(cuts), {role.stage for role in self.roles})
-        holding.move(self.world.device, channels_last)
-        for stage in range(self.layout.stages):
+    def _plan(self, stored: str | None) -> Plan:
+        world, train, seats = self.world, self.splits["train"], self.layout.replica_size
+        surveyor = surveying.Surveyor(self.experiment, self.precision, self.objective, self.channels_last, world.clock)
+        intake = Intake(self.layout, Role(0, 0), surveyor.tiling, self.precision, self.channels_last)
+
+        def read(samples: int) -> MicroBatch:
+            request = intake.request("train", 0, np.arange(min(samples, len(train))))
+            return intake.place(train.read(request.positions, 0, request.window), len(request.positions))
+
+        plan = make_plan(self.experiment, self.division, surveyor, read, world, stored)
+        if plan.order != sorted(plan.order):
+            world.renumber(world.rank - world.rank % seats + plan.order.index(world.rank % seats))
+        return plan
+
+    def _holding(self, cuts: list[str]) -> Holding:
+        stages = {role.stage for role in self.layout.roles(self.world.rank)}
+        holding = Holding(self.division.model, self.division.owners(cuts), stages)
+        holding.move(self.world.device, self.channels_last)
+        for part in holding.parts:
             # Processors of different makes may round an initialiser differently.
-            self.world.split([self.layout.holders(stage)]).broadcast(
-                [*holding.parameters(stage), *holding.buffers(stage)]
-            )
+            self.world.split([self._holders(part)]).broadcast([*holding.parameters(part), *holding.buffers(part)])
         return holding
 
-    def _tiling(self, role: Role) -> Tiling | None:
-        layout, spatial = self.layout, self.experiment.parallel.spatial
-        tiled = [stage for stage, grid in enumerate(layout.grids) if grid]
-        group = self.world.split(
-            layout.stage_ranks(at, stage, role.copy) for at in range(layout.replicas) for stage in tiled
-        )
-        if spatial is None or role.stage not in tiled:
-            return None
-        return Tiling(group, layout.grids[role.stage], spatial.fuse)
+    def _holders(self, part: Owners, replicas: list[int] | None = None) -> list[int]:
+        return list(dict.fromkeys(rank for stage in part for rank in self.layout.holders(stage, replicas)))
 
-    def _forward(self, division: Division, cuts: list[str], role: Role) -> Callable[..., Any]:
-        stage, calls = division.forward(cuts, role.stage, self.world.device), itertools.count()
-
-        def forward(*values: Any) -> Any:
-            if self.layout.copies > 1:  # a rank's tile mates differ from one copy to the other
-                self._seed(role, next(calls))
-            with self.precision.autocast(), explaining(division.model):
-                return stage(*values)
-
-        return forward
-
-    def _seed(self, role: Role, call: int = 0) -> None:
-        """The tiles of a stage share a seed: what they all compute, such as a classifier's dropout, must agree."""
-        seed = derive_seed(
-            "training", self.experiment.seed, role.replica, role.stage, role.local_replica, role.copy, call
-        )
-        seed_everything(seed)
-        if self.world.device.type == "cuda":
-            torch.cuda.manual_seed(seed)
-
-    def _step(self, forwards: list[Callable[..., Any]], tilings: list[Tiling | None], holding: Holding) -> Step:
-        layout, world = self.layout, self.world
-        if layout.stages == 1:
-            return PlainStep(forwards[0], world.clock)
-        mail, seats = Mail(world.everyone), []
-        for role, forward, tiling in zip(self.roles, forwards, tilings, strict=True):
-            relay = None
-            if layout.copies > 1:
-                ours, theirs = (
-                    layout.stage_ranks(role.replica, role.stage, copy) for copy in (role.copy, 1 - role.copy)
-                )
-                relay = Relay(partial(holding.buffers, role.stage), ours, theirs, world.rank, mail)
-            before, after = (self._boundary(role, stage, tiling, mail) for stage in (role.stage - 1, role.stage))
-            seats.append(Seat(forward, before, after, relay))
-        schedule = partial(SCHEDULES[self.experiment.parallel.pipeline.schedule], self.roles[0].stage, layout.stages)
-        return PipelinedStep(seats, schedule, world.split(map(layout.replica_ranks, range(layout.replicas))), mail)
-
-    def _boundary(self, role: Role, stage: int, tiling: Tiling | None, mail: Mail) -> Boundary | None:
-        """The one after `stage`, as this rank sees it."""
-        layout = self.layout
-        if not 0 <= stage < layout.stages - 1:
-            return None
-        sides = [Side(layout.stage_ranks(role.replica, at, role.copy), layout.grids[at]) for at in (stage, stage + 1)]
-        if not layout.grids[stage]:  # from here on, each local replica has a pipeline to itself
-            sides = [Side([side.ranks[role.local_replica]], ()) for side in sides]
-        return Boundary(sides[0], sides[1], self.world.rank, tiling, mail, self.world.device)
+    def _gradients(self, holding: Holding) -> Gradients:
+        layout, world, train = self.layout, self.world, self.experiment.train
+        own = layout.role(world.rank).replica
+        counted = [
+            parameter
+            for part in holding.parts
+            if world.rank == layout.stage_ranks(own, part[0])[0] and (own == 0 or train.clip_grad_norm)
+            for parameter in holding.parameters(part)
+        ]
+        replica = world.split(map(layout.replica_ranks, range(layout.replicas)))
+        distance = train.grad_distance and own == 0
+        return Gradients(holding.parameters(), counted, replica, world.device, train.clip_grad_norm, distance)
 
     def _sync(self, holding: Holding) -> Sync:
         layout, world = self.layout, self.world
-        groups = [world.split(layout.holders(stage, team) for team in self.teams) for stage in range(layout.stages)]
+        groups = {part: world.split(self._holders(part, team) for team in self.teams) for part in holding.parts}
         summing = GradientSum(
             [
-                StageSum(holding.parameters(stage), partial(holding.buffers, stage), group)
-                for stage, group in enumerate(groups)
+                StageSum(holding.parameters(part), partial(holding.buffers, part), group)
+                for part, group in groups.items()
                 if group.size > 1
             ]
         )

@@ -6,8 +6,9 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from hpcpar.config.errors import InputError
@@ -18,7 +19,7 @@ from hpcpar.data.order import Indices, epoch_order
 from hpcpar.data.source import Region
 from hpcpar.data.split import Batch
 from hpcpar.parallel.regions import deal, fits, tile_box
-from hpcpar.parallel.replicas.shares import Shares
+from hpcpar.parallel.replicas.shares import Shares, apportion
 from hpcpar.parallel.spatial.tensor import Tiling
 from hpcpar.parallel.step import MicroBatch
 from hpcpar.runtime.clock import Clock
@@ -50,15 +51,23 @@ class Intake:
             window = partial(tile_region, grid=self.tiling.grid, tile=self.role.tile)
         else:
             positions = positions[slice(*deal(len(positions), self.layout.local_replicas)[self.role.local_replica])]
-        return Request(split, epoch, positions, stage == 0, stage == self.layout.stages - 1, window)
+        return Request(split, epoch, positions, stage == 0, stage == self.layout.scoring_stage, window)
 
-    def place(self, batch: Batch, samples: int) -> MicroBatch:
+    def filler(self, count: int) -> int:
+        """Of so many fillers, this rank's. Where there are any, each local replica has one sample."""
+        return count if self.tiling else int(self.role.local_replica >= self.layout.local_replicas - count)
+
+    def place(self, batch: Batch, samples: int, filler: int = 0) -> MicroBatch:
         inputs, targets = self.precision.place(batch.inputs), self.precision.place(batch.targets)
         if isinstance(inputs, torch.Tensor):
             last = self.channels_last and inputs.ndim == 4
             inputs = inputs.contiguous(memory_format=torch.channels_last if last else torch.contiguous_format)
         return MicroBatch(
-            self._tiled(inputs, batch), self._tiled(targets, batch) if batch.dense else targets, samples, self.role.copy
+            self._tiled(inputs, batch),
+            self._tiled(targets, batch) if batch.dense else targets,
+            samples,
+            self.role.copy,
+            filler,
         )
 
     def _tiled(self, tile: Any, batch: Batch) -> Any:
@@ -75,6 +84,12 @@ def tile_region(extent: tuple[int, ...], grid: tuple[int, ...], tile: int) -> Re
         message = f"Images of {'x'.join(map(str, extent))} pixels are smaller than the grid. Use fewer tiles."
         raise InputError(message, "parallel.spatial.grid")
     return tuple(slice(*span) for span in tile_box(extent, grid, tile))
+
+
+class _Order(NamedTuple):
+    intake: Intake
+    request: Request
+    filler: int
 
 
 @dataclass(frozen=True)
@@ -100,29 +115,52 @@ class Feed:
                 if planned != self.shares.sizes:  # what was read ahead under other shares is of no use
                     planned = self.shares.sizes
                     plans, ahead = itertools.tee(self._plan(split, epoch, each) for each in batches[step:])
-                    read = self.loader.read([request for _, request in one] for _, passes in ahead for one in passes)
+                    read = self.loader.read([order.request for order in one] for _, passes in ahead for one in passes)
                 samples, passes = next(plans)
             yield Portion(samples, len(positions), map(partial(self._take, read), passes))
 
-    def _plan(self, split: str, epoch: int, positions: Indices) -> tuple[int, list[list[tuple[Intake, Request]]]]:
+    def _plan(self, split: str, epoch: int, positions: Indices) -> tuple[int, list[list[_Order]]]:
         """This replica's number of samples in a global batch, and what to read for each micro-batch of each pass."""
-        replica, count = self.intakes[0].role.replica, self.experiment.parallel.pipeline.microbatches
-        parts = self.shares.divide(len(positions))
-        mine = positions[sum(parts[:replica]) :][: parts[replica]]
-        size = -(-self.shares.sizes[replica] // (count * self.experiment.train.accumulate))
-        microbatches = [mine[start : start + size] for start in range(0, len(mine), size)]
-        intakes = self.intakes if split == "train" else self.intakes[:1]
-        return len(mine), [
+        training, count = split == "train", self.experiment.microbatches
+        in_step = training and self.experiment.train.sync_batchnorm
+        microbatches = (self._parts_of_shared if in_step else self._own)(positions)
+        intakes = self.intakes if training else self.intakes[:1]
+        return sum(len(each) - filler for each, filler in microbatches), [
             [
-                (intake, intake.request(split, epoch, microbatch))
-                for intake, microbatch in zip(itertools.cycle(intakes), microbatches[start : start + count])
+                _Order(intake, intake.request(split, epoch, each), intake.filler(filler))
+                for intake, (each, filler) in zip(itertools.cycle(intakes), microbatches[start : start + count])
             ]
             for start in range(0, len(microbatches), count)
         ]
 
-    def _take(self, read: Iterator[list[Batch]], plan: list[tuple[Intake, Request]]) -> list[MicroBatch]:
+    def _own(self, positions: Indices) -> list[tuple[Indices, int]]:
+        """The batch is shared out, and each share is cut into micro-batches."""
+        replica, count = self.intakes[0].role.replica, self.experiment.microbatches * self.experiment.train.accumulate
+        mine = self._mine(positions, self.shares.divide(len(positions)))
+        size = -(-self.shares.sizes[replica] // count)
+        return [(mine[start : start + size], 0) for start in range(0, len(mine), size)]
+
+    def _parts_of_shared(self, positions: Indices) -> list[tuple[Indices, int]]:
+        """The batch is cut as one process would cut it, and each micro-batch is shared out.
+
+        Every rank must join every BatchNorm, so one that is left without a sample gets a filler.
+        """
+        train, least = self.experiment.train, self.experiment.parallel.pipeline.local_replicas
+        size, microbatches = train.batch_size // (self.experiment.microbatches * train.accumulate), []
+        for start in range(0, len(positions), size):
+            shared = positions[start : start + size]
+            mine = self._mine(shared, apportion(len(shared), self.shares.sizes))
+            filler = max(least - len(mine), 0)
+            microbatches.append((np.append(mine, shared[:1].repeat(filler)), filler))
+        return microbatches
+
+    def _mine(self, positions: Indices, parts: Sequence[int]) -> Indices:
+        replica = self.intakes[0].role.replica
+        return positions[sum(parts[:replica]) :][: parts[replica]]
+
+    def _take(self, read: Iterator[list[Batch]], plan: list[_Order]) -> list[MicroBatch]:
         with self.clock.section("data"):
             return [
-                intake.place(batch, len(request.positions))
-                for (intake, request), batch in zip(plan, next(read), strict=True)
+                order.intake.place(batch, len(order.request.positions), order.filler)
+                for order, batch in zip(plan, next(read), strict=True)
             ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ from hpcpar.parallel.replicas.sync import Sync
 from hpcpar.parallel.step import MicroBatch, Step
 from hpcpar.runtime.group import Group
 from hpcpar.training.feed import Feed, Portion
+from hpcpar.training.gradients import Gradients
 from hpcpar.training.objective import Objective, Tally
 from hpcpar.training.precision import LossScale
 from hpcpar.training.reporting import Reporter
@@ -27,6 +29,7 @@ class Trainer:
     sync: Sync
     shares: Shares
     objective: Objective
+    gradients: Gradients
     optimizer: torch.optim.Optimizer
     loss_scale: LossScale
     team: Group  # the ranks that take each optimiser step together
@@ -38,10 +41,13 @@ class Trainer:
 
     def run(self) -> None:
         for epoch in range(self.epochs):
-            self.reporter.start_epoch()
-            trained = self.train_epoch(epoch)
-            self.reporter.end_training(epoch, self.shares.sizes)
-            self.reporter.end_epoch(epoch, self.feed.lengths["train"], trained, self.evaluate("val"))
+            with self.feed.clock.section("compute"):  # unless it is said to be something else
+                self.reporter.start_epoch()
+                trained = self.train_epoch(epoch)
+                self.reporter.end_training()
+                self.reporter.end_epoch(
+                    epoch, self.feed.lengths["train"], self.shares.sizes, trained, self.evaluate("val")
+                )
 
     def test(self) -> None:
         if "test" in self.feed.lengths:
@@ -52,13 +58,14 @@ class Trainer:
         self.holding.model.train()
         self.shares.start_epoch()
         for portion in self.feed.portions("train", epoch):
-            loss = self.compute_gradients(portion, tally)
+            metrics = {"loss": self.compute_gradients(portion, tally), "grad_norm": math.nan, "grad_distance": math.nan}
             if self.loss_scale.unscale(self._parameters):
                 with self.feed.clock.computing():
+                    metrics.update(self.gradients.measure_and_clip())
                     self.optimizer.step()
             self.sync.after_step(portion.samples)
             self.shares.after_step(portion.samples)
-            self.reporter.step(epoch, loss, self.optimizer.param_groups[0].get("lr"), portion.global_samples)
+            self.reporter.step(epoch, metrics, self.optimizer.param_groups[0].get("lr"), portion.global_samples)
         self.sync.after_epoch()
         return tally
 
@@ -81,7 +88,7 @@ class Trainer:
 
     def _correct_for_labels(self, expected: float, own: Tally) -> torch.Tensor:
         """The weight of a step's labels is known only once all are read, so the gradients are rescaled afterwards."""
-        weight = self.team.all_reduce(self.objective.zero() + own.weight)
+        weight = self.team.all_reduce(self.objective.zero() + own.weight, "idle")
         weight = weight.where(weight > 0, expected)
         gradients = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
         if gradients and (weight.is_cuda or weight != expected):  # on a GPU, asking would cost more than multiplying

@@ -75,6 +75,8 @@ class Objective:
 
     def total(self, microbatch: MicroBatch, outputs: Any, tally: Tally) -> torch.Tensor:
         """This rank's part of a micro-batch's loss times its weight. It is also added to the tally."""
+        if microbatch.filler:  # a rank that computes the loss has nothing else then
+            return self.total(microbatch._replace(filler=0), outputs, Tally()) * 0
         targets = microbatch.targets
         self._require_matching(outputs, targets)
         with explaining(nn.Identity(), outside="the loss"):

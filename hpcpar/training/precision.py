@@ -49,7 +49,7 @@ class LossScale:
         if gradients := [parameter.grad for parameter in parameters if parameter.grad is not None]:
             inverse = torch.full((1,), 1 / self.value, device=self._device)
             torch._amp_foreach_non_finite_check_and_unscale_(gradients, overflows, inverse)
-        if self._together.all_reduce(overflows).item():
+        if self._together.all_reduce(overflows, "idle").item():
             self.value, self._good_steps = self.value / 2, 0
             return False
         self._good_steps += 1

@@ -70,7 +70,7 @@ def _work(run: RunDirectory, contact: dict[str, Any], identity: Identity, channe
     communicator = _start_mpi(experiment, rank, size, channel)
 
     layout = Layout.of(experiment.parallel)
-    tune_allocator(tiled=any(layout.grids[role.stage] for role in layout.roles(rank)))
+    tune_allocator(tiled=any(layout.grids))  # the planner may give any rank a tile
     with importing_torch():
         from hpcpar.runtime.clock import Clock
         from hpcpar.runtime.device import bind
@@ -80,13 +80,13 @@ def _work(run: RunDirectory, contact: dict[str, Any], identity: Identity, channe
         from hpcpar.training.weights import collect_weights, save_weights
 
     binding = bind(experiment.train.device, placement, identity.local_rank)
-    clock = Clock(binding.device, experiment.faults.slowdown.get(layout.role(rank).replica, 1.0))
+    clock = Clock(binding.device, experiment.faults.factor(layout.role(rank).replica, rank))
     world = World(rendezvous(channel, contact["address"], rank), rank, size, binding, clock, communicator)
     world.set_threads(placement.cpus_per_rank, experiment.data.workers)
     if contact["task"] == "verify":
         verify(experiment, world, channel.send)
     else:
-        trainer = compose(experiment, world, channel.send)
+        trainer = compose(experiment, world, channel.send, contact["plan"])
         trainer.run()
         if (weights := collect_weights(trainer.holding, layout, world)) is not None:
             save_weights(weights, run.model)

@@ -22,6 +22,7 @@ from hpcpar.results.tables import Row
 from hpcpar.runtime.errors import RunError
 from hpcpar.runtime.world import World
 from hpcpar.training.objective import Tally
+from hpcpar.training.planning import Plan
 
 Send = Callable[..., None]  # takes the kind of a message, and its content as keywords
 
@@ -34,19 +35,20 @@ class Reporter:
         self._world = world
         self._layout = layout
         self._role = layout.role(world.rank)
-        self._scores = world.rank in layout.holders(layout.stages - 1, [self._role.replica])
+        self._reports_steps = world.rank in layout.reporters
         self._step = 0
-        self._unsent: list[Row] = []
+        self._unsent: list[tuple[Row, Row]] = []  # the numbers in the second may still be on the device
         self._training_seconds = 0.0
         self.start_epoch()
 
-    def describe(self, experiment: Experiment, cuts: list[str], channels_last: bool, steps_per_epoch: int) -> None:
+    def describe(self, experiment: Experiment, plan: Plan, channels_last: bool, steps_per_epoch: int) -> None:
         if self._world.rank == 0:
             values = {
-                "setup": _in_words(experiment, self._layout, cuts, self._world),
+                "setup": _in_words(experiment, self._layout, plan, self._world),
                 "epochs": experiment.train.epochs,
                 "steps_per_epoch": steps_per_epoch,
-                "cuts": ", ".join(cuts),
+                "cuts": ", ".join(plan.cuts),
+                "plan": plan.to_json(),
                 "backend": self._world.binding.backend,
                 "channels_last": channels_last,
                 "torch_version": str(torch.__version__),
@@ -58,33 +60,34 @@ class Reporter:
         clock = self._world.clock
         self._world.everyone.wait_for_all(self._world.device)  # or one rank's slow start would count against another
         self._speeds = array("d")
-        self._before = clock.seconds(), clock.bytes_sent, time.process_time()
+        self._before = clock.divide_waiting(), clock.bytes_sent, time.process_time()
         self._epoch_started = self._step_started = self._last_sent = time.perf_counter()
 
-    def step(self, epoch: int, loss: Any, lr: Any, samples: int) -> None:
-        """`loss` is this rank's part of it, and `samples` is the size of the global batch."""
+    def step(self, epoch: int, parts: dict[str, Any], lr: Any, samples: int) -> None:
+        """`parts` add up over the ranks: of the loss, and of the squares of the gradient's norm and distance."""
         now = time.perf_counter()
         seconds = now - self._step_started
-        if self._scores:
-            lr = math.nan if lr is None else float(lr)
-            self._unsent.append(
-                {"step": self._step, "epoch": epoch, "loss": loss, "lr": lr, "samples": samples, "seconds": seconds}
-            )
+        if self._reports_steps:
+            row = {"step": self._step, "epoch": epoch, "samples": samples, "seconds": seconds}
+            parts = parts if self._role.replica == 0 else {"loss": parts["loss"]}
+            self._unsent.append((row, {**parts, "lr": math.nan if lr is None else float(lr)}))
         self._speeds.append(samples / seconds)
         self._step += 1
         self._step_started = now
         if now - self._last_sent > _SEND_EVERY:
             self._send_steps()
 
-    def end_training(self, epoch: int, shares: Sequence[int]) -> None:
-        """Report this rank's epoch, up to but without validation."""
+    def end_training(self) -> None:
         self._send_steps()
-        world, (seconds_before, bytes_before, cpu_before) = self._world, self._before
-        world.everyone.wait_for_all(world.device)
-        seconds = world.clock.seconds()
+        self._world.everyone.wait_for_all(self._world.device)
+        self._world.clock.divide_waiting()
         self._training_seconds = time.perf_counter() - self._epoch_started
+
+    def _report_rank(self, epoch: int, shares: Sequence[int]) -> None:
+        world, (seconds_before, bytes_before, cpu_before) = self._world, self._before
+        seconds = world.clock.seconds()
         row = {
-            "rank": world.rank,
+            "rank": world.launched_as,
             "epoch": epoch,
             "host": socket.gethostname(),
             "device": str(world.device),
@@ -94,13 +97,14 @@ class Reporter:
             "batch_size": shares[self._role.replica],
             **{f"{section}_seconds": total - seconds_before[section] for section, total in seconds.items()},
             "bytes_sent": world.clock.bytes_sent - bytes_before,
-            "cpu_percent": 100 * (time.process_time() - cpu_before) / self._training_seconds,
+            "cpu_percent": 100 * (time.process_time() - cpu_before) / (time.perf_counter() - self._epoch_started),
             "peak_memory_bytes": _peak_memory(world.device),
         }
         self._send("rows", table="ranks", rows=[row])
 
-    def end_epoch(self, epoch: int, samples: int, trained: Tally, validated: Tally) -> None:
+    def end_epoch(self, epoch: int, samples: int, shares: Sequence[int], trained: Tally, validated: Tally) -> None:
         (train_loss, train_accuracy), (val_loss, val_accuracy) = self._means(trained), self._means(validated)
+        self._report_rank(epoch, shares)
         row = {
             "epoch": epoch,
             "train_loss": train_loss,
@@ -120,10 +124,13 @@ class Reporter:
             self._send("rows", table="test", rows=[{"loss": loss, "accuracy": accuracy, "samples": samples}])
 
     def _means(self, tally: Tally) -> tuple[float, float]:
-        return Tally.means(self._world.everyone.all_reduce(tally.sums()))
+        return Tally.means(self._world.everyone.all_reduce(tally.sums(), "idle"))
 
     def _send_steps(self) -> None:
-        rows, self._unsent = [{**row, "loss": float(row["loss"])} for row in self._unsent], []
+        rows, self._unsent = (
+            [row | {key: float(value) for key, value in parts.items()} for row, parts in self._unsent],
+            [],
+        )
         self._last_sent = time.perf_counter()
         if rows:
             self._send("rows", table="steps", rows=rows)
@@ -141,17 +148,23 @@ def _peak_memory(device: torch.device) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def _in_words(experiment: Experiment, layout: Layout, cuts: list[str], world: World) -> str:
+def _in_words(experiment: Experiment, layout: Layout, plan: Plan, world: World) -> str:
     parallel, binding = experiment.parallel, world.binding
     where = "CPU" if binding.device.type == "cpu" else "shared GPUs" if binding.shared else "GPU"
     parts = [f"{layout.size} ranks on {where} with {binding.backend}" if layout.size > 1 else f"1 rank on {where}"]
     if layout.replicas > 1:
         sync = "MPI averaging" if parallel.averaging else "dynamic batch sizes" if parallel.dbs else "summed gradients"
         parts.append(f"{layout.replicas} replicas with {sync}")
-    if cuts:
-        parts.append(f"{layout.stages} stages, cut before {', '.join(cuts)}")
+    if plan.cuts:
+        parts.append(f"{layout.stages} stages, cut before {', '.join(plan.cuts)}")
+        parts.append(
+            f"{parallel.pipeline.schedule} with {plan.microbatches} micro-batch{'es' * (plan.microbatches > 1)}"
+        )
+    if plan.order != sorted(plan.order):
+        parts.append(f"ranks in the order {', '.join(map(str, plan.order))}")
     if tiled := [crossed(grid) for grid in layout.grids if grid]:
         parts.append(f"tiles {', '.join(tiled)}")
     if layout.local_replicas > 1:
         parts.append(f"{layout.local_replicas} local replicas")
-    return f"Training: {'; '.join(parts)}."
+    warning = "" if plan.fits else " No cuts seem to fit the memory: add stages, tiles or micro-batches, or recompute."
+    return f"Training: {'; '.join(parts)}.{warning}"

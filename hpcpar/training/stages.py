@@ -2,65 +2,114 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
-from hpcpar.config.experiment import Pipeline
+from hpcpar.config.errors import InputError
+from hpcpar.config.experiment import Experiment
 from hpcpar.config.layout import Layout
-from hpcpar.parallel.pipeline.planning import choose_cuts, named_cuts
-from hpcpar.parallel.pipeline.splitting import Layers
+from hpcpar.parallel.packing import Tiles
+from hpcpar.parallel.pipeline.cuts import even_cuts, named_cuts, possible_cuts
+from hpcpar.parallel.pipeline.recomputing import recomputed
+from hpcpar.parallel.pipeline.splitting import Layers, Stage
+from hpcpar.parallel.step import Forward, MicroBatch
+from hpcpar.training.tuning import store_channels_last
+
+Owners = tuple[int, ...]  # the stages that use a tensor: more than one for a shared weight
+Context = Callable[[MicroBatch], AbstractContextManager[Any]]
+
+_RECOMPUTED_PARTS = 2  # how deep to look into a model that is cut only to be recomputed
 
 
 class Division:
-    """A model with its cuts. A single stage has none, and is the model itself, never traced."""
+    """A model with its cuts. A single stage has none, and unless it recomputes, is the model itself, never traced."""
 
-    def __init__(self, model: nn.Module, pipeline: Pipeline) -> None:
+    def __init__(self, model: nn.Module, experiment: Experiment) -> None:
+        pipeline = experiment.parallel.pipeline
         self.model = model
-        self._split = pipeline.split
-        self._named = named_cuts(model, pipeline.split, pipeline.stages)
-        self._layers = Layers(model, self._named) if pipeline.stages > 1 else None
+        self.layout = Layout.of(experiment.parallel)
+        self.recomputes = experiment.train.recompute
+        self._pipeline = pipeline
+        self._named = named_cuts(model, pipeline.split, pipeline.chunks)
+        self.layers: Layers | None = None
+        if pipeline.stages > 1:
+            self.layers = Layers(model, self._named, pipeline.chunks if pipeline.split == "auto" else 1)
+        elif self.recomputes:
+            try:
+                self.layers = Layers(model, parts=_RECOMPUTED_PARTS)
+            except InputError as error:
+                raise InputError(error.problems[0].message, "train.recompute") from None
 
-    def choose_cuts(self, layout: Layout, example: Any) -> list[str]:
-        if self._layers is None or self._named:
+    def unmeasured_cuts(self) -> list[str]:
+        """Those that the user named, or even ones. If only some stages are tiled, `auto` gives them the least."""
+        if self.layers is None or self._named or self._pipeline.stages == 1:
             return self._named
-        return choose_cuts(self._layers, self._split, layout.widths, example)
+        chunks = self._pipeline.chunks
+        candidates = possible_cuts(self.layers, chunks)
+        if self._pipeline.split == "auto" and self.layout.grids[0] and not self.layout.grids[-1]:
+            return candidates[: chunks - 1]
+        return even_cuts(candidates, chunks)
 
-    def owners(self, cuts: list[str]) -> dict[str, int]:
-        """The stage of each parameter, buffer and entry of the state_dict, by name."""
-        if self._layers is None:
+    def owners(self, cuts: list[str]) -> dict[str, Owners]:
+        """For each parameter, buffer and entry of the state_dict, by name."""
+        if self.layers is None:
             tensors = (*self.model.named_parameters(), *self.model.named_buffers())
-            return dict.fromkeys([*self.model.state_dict(), *(name for name, _ in tensors)], 0)
-        return self._layers.owners(cuts)
+            return dict.fromkeys([*self.model.state_dict(), *(name for name, _ in tensors)], (0,))
+        stage_of = self.layout.chunk_stages
+        return {name: tuple(sorted({stage_of[c] for c in chunks})) for name, chunks in self.layers.users(cuts).items()}
 
-    def forward(self, cuts: list[str], stage: int, device: torch.device) -> Callable[..., Any]:
-        return self.model if self._layers is None else self._layers.stage(cuts, stage).to(device)
+    def forward(
+        self, cuts: list[str], chunk: int, device: torch.device, tiles: Tiles | None, context: Context
+    ) -> Forward:
+        """A chunk's layers, which run inside `context`."""
+        whole: Callable[..., Any] = self.model
+        stretches: list[Stage] = []
+        if layers := self.layers:
+            start, stop = [None, *cuts, None][chunk : chunk + 2]
+            whole = layers.between(start, stop).to(device)
+            if self.recomputes:
+                bounds = [start, *layers.stretches(start, stop), stop]
+                stretches = [layers.between(*pair).to(device) for pair in itertools.pairwise(bounds)]
+
+        def forward(microbatch: MicroBatch, *values: Any) -> Any:
+            if stretches and torch.is_grad_enabled():
+                for stretch in stretches:
+                    values = recomputed(stretch, values, tiles, partial(context, microbatch))
+                return values
+            with context(microbatch):
+                return whole(*values)
+
+        return forward
 
 
 class Holding:
     """The part of a model's state that a rank's stages use. The rest is released, but every name stays."""
 
-    def __init__(self, model: nn.Module, owners: dict[str, int], stages: set[int]) -> None:
+    def __init__(self, model: nn.Module, owners: dict[str, Owners], stages: set[int]) -> None:
         self.model = model
         self.owners = owners
-        self._stages = {name: stage for name, stage in owners.items() if stage in stages}
+        self.parts = sorted(set(owners.values()))  # every rank has the same list
+        self._held = {name: part for name, part in owners.items() if stages.intersection(part)}
         for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-            if name not in self._stages:
+            if name not in self._held:
                 tensor.data = tensor.new_empty(0)
 
     def move(self, device: torch.device, channels_last: bool) -> None:
         self.model.to(device)
-        for parameter in self.model.parameters():
-            if channels_last and parameter.ndim == 4:
-                parameter.data = parameter.data.to(memory_format=torch.channels_last)
+        if channels_last:
+            store_channels_last(self.model)
 
-    def parameters(self, stage: int | None = None) -> list[torch.Tensor]:
-        return [parameter for name, parameter in self.model.named_parameters() if self._holds(name, stage)]
+    def parameters(self, part: Owners | None = None) -> list[torch.Tensor]:
+        return [parameter for name, parameter in self.model.named_parameters() if self._holds(name, part)]
 
-    def buffers(self, stage: int | None = None) -> list[torch.Tensor]:
-        return [buffer for name, buffer in self.model.named_buffers() if self._holds(name, stage)]
+    def buffers(self, part: Owners | None = None) -> list[torch.Tensor]:
+        return [buffer for name, buffer in self.model.named_buffers() if self._holds(name, part)]
 
     def state(self, stage: int, gradients: bool = False) -> dict[str, Any]:
         """A stage's entries of the state_dict, or its gradients: on the CPU, contiguous, each in memory of its own."""
@@ -68,8 +117,8 @@ class Holding:
         return {
             name: value.to("cpu", memory_format=torch.contiguous_format, copy=True) if torch.is_tensor(value) else value
             for name, value in entries.items()
-            if self._holds(name, stage)
+            if self._holds(name, None) and self._held[name][0] == stage
         }
 
-    def _holds(self, name: str, stage: int | None) -> bool:
-        return name in self._stages and stage in (None, self._stages[name])
+    def _holds(self, name: str, part: Owners | None) -> bool:
+        return name in self._held and part in (None, self._held[name])

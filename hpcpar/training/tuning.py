@@ -33,6 +33,12 @@ def suits_channels_last(model: nn.Module, example: Any, samples: float, precisio
     return on_gpu or survey.features / 2 * samples > survey.weights
 
 
+def store_channels_last(model: nn.Module) -> None:
+    for parameter in model.parameters():
+        if parameter.ndim == 4:
+            parameter.data = parameter.data.to(memory_format=torch.channels_last)
+
+
 def can_fuse_optimizer(model: nn.Module) -> bool:
     sparse = any(getattr(module, "sparse", False) is True for module in model.modules())
     return not sparse and not any(parameter.is_complex() for parameter in model.parameters())

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map, tree_map_only
+from torch.utils._pytree import tree_map
 
 from hpcpar.config.experiment import Experiment
 from hpcpar.config.layout import Layout
@@ -34,9 +34,11 @@ def verify(experiment: Experiment, world: World, send: Send) -> None:
     with _without_dropout(trainer.holding.model.train()):
         trainer.compute_gradients(next(trainer.feed.portions("train", epoch=0)), Tally())
     found = collect_weights(trainer.holding, layout, world, gradients=True)
-    untiled = {name for name, stage in trainer.holding.owners.items() if not layout.grids[stage]}
+    untiled = {name for name, stages in trainer.holding.owners.items() if not layout.grids[stages[0]]}
     if found is not None:
-        model, random = _one_process(experiment, layout, untiled)
+        model, random = _one_process(
+            trainer.feed.experiment, layout, set() if experiment.train.sync_batchnorm else untiled
+        )
         send("attributes", values={"verification": json.dumps({"groups": _compare(found, model), "random": random})})
 
 
@@ -54,13 +56,13 @@ def _one_process(experiment: Experiment, layout: Layout, untiled: set[str]) -> t
 
     batch = experiment.train.batch_size
     positions = epoch_order(len(train), experiment.seed, 0, experiment.data.shuffle)[:batch]
-    inputs, targets = precision.place(train.read(positions, epoch=0)[:2])
-    size = math.ceil(
-        batch / (layout.replicas * experiment.parallel.pipeline.microbatches * experiment.train.accumulate)
-    )
+    sharers = 1 if experiment.train.sync_batchnorm else layout.replicas
+    size = math.ceil(batch / (sharers * experiment.microbatches * experiment.train.accumulate))
+    inputs = [precision.place(train.read(positions[at : at + size], 0).inputs) for at in range(0, len(positions), size)]
+    targets = precision.place(train.read_targets(positions, 0).targets)
     before = torch.get_rng_state()
     with _without_dropout(model):
-        parts = [model(_rows(inputs, slice(start, start + size))) for start in range(0, len(positions), size)]
+        parts = [model(each) for each in inputs]
         outputs = tree_map(lambda *each: torch.cat(each) if torch.is_tensor(each[0]) else each[0], *parts)
         are_labels = takes_labels(criterion) and not targets.is_floating_point()
         criterion(outputs, targets.long() if are_labels else targets).backward()
@@ -81,10 +83,6 @@ def _compare(found: dict[str, torch.Tensor | None], model: nn.Module) -> list[di
             if (error := float((ours - theirs).abs().nan_to_num(math.inf).max())) > group["error"]:
                 group.update(error=error, parameter=name)
     return list(groups.values())
-
-
-def _rows(batch: Any, rows: slice) -> Any:
-    return tree_map_only(torch.Tensor, lambda tensor: tensor[rows].clone(), batch)
 
 
 def _in_parts(forward: Any, parts: int, x: torch.Tensor) -> torch.Tensor:

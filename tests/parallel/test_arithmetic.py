@@ -1,4 +1,4 @@
-"""Shares, schedules, cuts and routes, against brute force."""
+"""Shares, schedules and routes, against brute force."""
 
 import itertools
 
@@ -6,8 +6,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hpcpar.parallel.pipeline.planning import balance
-from hpcpar.parallel.pipeline.schedules import SCHEDULES
+from hpcpar.parallel.pipeline.schedules import ORDERS
 from hpcpar.parallel.regions import grid_position, tile_box
 from hpcpar.parallel.replicas.dbs import rebalance
 from hpcpar.parallel.replicas.shares import FilledShares, Shares, apportion
@@ -45,9 +44,9 @@ def test_a_short_last_batch_is_divided_without_loss():
     assert list(Shares(12, 3).divide(5)) == [2, 2, 1]
 
 
-@given(st.sampled_from(sorted(SCHEDULES)), st.integers(1, 6), st.integers(0, 9))
+@given(st.sampled_from(sorted(ORDERS)), st.integers(1, 6), st.integers(0, 9))
 def test_a_schedule_runs_each_pass_once_and_never_blocks(name, stages, count):
-    queues, done = [SCHEDULES[name](stage, stages, count) for stage in range(stages)], set()
+    queues, done = [ORDERS[name](stage, stages, count) for stage in range(stages)], set()
     while ready := [
         stage
         for stage, queue in enumerate(queues)
@@ -66,20 +65,8 @@ def test_a_schedule_runs_each_pass_once_and_never_blocks(name, stages, count):
 @given(st.integers(1, 6), st.integers(1, 12))
 def test_1f1b_holds_at_most_one_micro_batch_for_each_remaining_stage(stages, count):
     for stage in range(stages):
-        held = itertools.accumulate(-1 if action.backward else 1 for action in SCHEDULES["1f1b"](stage, stages, count))
+        held = itertools.accumulate(-1 if action.backward else 1 for action in ORDERS["1f1b"](stage, stages, count))
         assert max(held) == min(stages - stage, count)
-
-
-@given(st.lists(st.integers(0, 50), min_size=4, max_size=8), st.lists(st.integers(1, 4), min_size=1, max_size=4))
-def test_balanced_cuts_are_as_good_as_any(costs, ranks):
-    def worst(starts):
-        return max(
-            sum(costs[a:b]) / n for (a, b), n in zip(itertools.pairwise([0, *starts, len(costs)]), ranks, strict=True)
-        )
-
-    options = list(itertools.combinations(range(1, len(costs)), len(ranks) - 1))
-    assert tuple(balance(costs, ranks)) in options
-    assert worst(balance(costs, ranks)) == min(map(worst, options))
 
 
 @given(st.data(), st.tuples(st.integers(1, 3), st.integers(1, 3)), st.booleans())

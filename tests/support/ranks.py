@@ -20,7 +20,9 @@ from hpcpar.training.compose import compose
 from hpcpar.training.weights import collect_weights
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["torch._dynamo", "torchvision", "torch.utils.flop_counter", "hpcpar.training.compose"])
+_CONTEXT.set_forkserver_preload(
+    ["torch._dynamo", "torchvision", "torch.distributed.pipelining", "hpcpar.training.compose"]
+)
 
 
 class RankError(Exception):
@@ -69,12 +71,12 @@ def _rank(folder, rank, size, slowdown, device, function, args):
             os._exit(1)
 
 
-def train(experiment, device="cpu"):
+def train(experiment, device="cpu", plan=None):
     """The experiment's final weights, and its tables as lists of columns."""
     layout = Layout.of(experiment.parallel)
-    slowdowns = {rank: experiment.faults.slowdown.get(layout.role(rank).replica, 1) for rank in range(layout.size)}
-    results = run_ranks(layout.size, _train, experiment, slowdowns=slowdowns, device=device)
-    rows, steps = {"steps": []}, Collator("step", len(layout.holders(layout.stages - 1)))
+    slowdowns = {rank: experiment.faults.factor(layout.role(rank).replica, rank) for rank in range(layout.size)}
+    results = run_ranks(layout.size, _train, experiment, plan, slowdowns=slowdowns, device=device)
+    rows, steps = {"steps": []}, Collator("step", len(layout.reporters))
     for rank, (_, messages) in enumerate(results):
         for message in messages:
             if message.get("table") == "steps":
@@ -83,12 +85,13 @@ def train(experiment, device="cpu"):
                 rows.setdefault(message["table"], []).extend(message["rows"])
             else:
                 rows["attributes"] = [message["values"]]
-    return results[0][0], {name: {key: [row[key] for row in table] for key in table[0]} for name, table in rows.items()}
+    weights = next(weights for weights, _ in results if weights is not None)
+    return weights, {name: {key: [row[key] for row in table] for key in table[0]} for name, table in rows.items()}
 
 
-def _train(world, experiment):
+def _train(world, experiment, plan):
     messages = []
-    trainer = compose(experiment, world, lambda kind, **content: messages.append(content))
+    trainer = compose(experiment, world, lambda kind, **content: messages.append(content), plan)
     trainer.run()
     trainer.test()
     return collect_weights(trainer.holding, Layout.of(experiment.parallel), world), messages

@@ -7,7 +7,6 @@ import torch
 from torch import nn
 
 from hpcpar.config.errors import InputError
-from hpcpar.config.experiment import Pipeline
 from hpcpar.models.lenet import lenet
 from hpcpar.training.check import check
 from hpcpar.training.stages import Division
@@ -25,7 +24,7 @@ from support.experiments import experiment
         ({"data.train.name": "lab:small"}, r"data.train: A sample must be a pair"),
         ({"optimizer.args": {"momentun": 1}}, r"optimizer.args: SGD: .*'momentun'"),
         ({"loss.args": {"reduction": "sum"}}, r"loss.args.reduction: The loss must be a mean"),
-        ({"parallel.pipeline.stages": 10}, r"parallel.pipeline.stages: This model can be cut into at most 9 stages"),
+        ({"parallel.pipeline.stages": 10}, r"parallel.pipeline.stages: This model can be cut into at most 9 parts"),
         (
             {"parallel.pipeline": {"stages": 2, "split": [3, 3]}},
             r"split: These counts add up to 6 layers, but the model has 9",
@@ -76,7 +75,7 @@ class _Frozen(nn.Module):
 )
 def test_a_forward_that_tracing_would_freeze_is_refused(mistake):
     with pytest.raises(InputError, match=r"(drawn|set) once"):
-        Division(_Frozen(mistake), Pipeline(stages=2))
+        Division(_Frozen(mistake), experiment({"parallel.pipeline.stages": 2}))
 
 
 @pytest.mark.parametrize(
@@ -90,13 +89,17 @@ def test_a_forward_that_tracing_would_freeze_is_refused(mistake):
 )
 def test_a_forward_whose_meaning_tracing_would_change_is_refused(forward, cause):
     with pytest.raises(InputError, match=cause):
-        Division(type("Model", (_Frozen,), {"forward": forward})(None), Pipeline(stages=2))
+        Division(type("Model", (_Frozen,), {"forward": forward})(None), experiment({"parallel.pipeline.stages": 2}))
 
 
-def test_a_weight_is_never_parted_from_its_uses():
-    shared = nn.Linear(2, 2)
-    division = Division(nn.Sequential(shared, nn.ReLU(), shared), Pipeline(stages=2, split=[2, 1]))
-    with pytest.raises(InputError, match=r"Stages 0 and 1 would both use 0.weight"):
+def test_a_buffer_is_never_parted_from_its_uses():
+    shared = nn.BatchNorm1d(2)
+    division = Division(
+        nn.Sequential(shared, nn.ReLU(), shared), experiment({"parallel.pipeline": {"stages": 2, "split": [2, 1]}})
+    )
+    with pytest.raises(
+        InputError, match=r"Both sides of a cut would use, and perhaps update, the buffer 0.running_mean"
+    ):
         division.owners(["2"])
 
 

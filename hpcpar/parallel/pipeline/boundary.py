@@ -7,15 +7,15 @@ replicas each take some of the samples. Gradients return along the same routes a
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from hpcpar.config.errors import InputError
+from hpcpar.parallel.packing import Slot, Tiles, pack
 from hpcpar.parallel.regions import Box, cut, deal, extent_of, fits, memory_format, overlap, relative, resized, tile_box
 from hpcpar.parallel.unchanged import Unchanged
 from hpcpar.runtime.group import Transfer
@@ -24,35 +24,19 @@ from hpcpar.runtime.mail import Mail
 _PLAIN_VALUES = (int, float, complex, str, slice, type(None), torch.Size, torch.dtype, torch.device)
 
 
-class Tiles(Protocol):
-    """How a tiled stage packs and unpacks its tensors."""
-
-    def wrap(self, local: torch.Tensor, dims: Sequence[int], extent: Sequence[int]) -> torch.Tensor: ...
-
-    def unwrap(self, tensor: torch.Tensor) -> tuple[torch.Tensor, tuple[int, ...]]: ...
-
-
 class Side(NamedTuple):
     ranks: Sequence[int]
     grid: tuple[int, ...]  # () for a stage that is not tiled
 
 
 @dataclass(frozen=True)
-class _Label:
+class _Label(Slot):
     """Stands for a tensor in an announcement."""
 
-    number: int
-    shape: tuple[int, ...]  # global
-    dims: tuple[int, ...]  # along which the senders hold tiles
     dtype: torch.dtype
     channels_last: bool
     needs_gradient: bool
-    aliased: bool  # whether it shares memory with another tensor that crosses
     dealt: bool  # whether its samples are dealt to local replicas
-
-    @property
-    def extent(self) -> tuple[int, ...]:
-        return tuple(self.shape[dim] for dim in self.dims)
 
     @property
     def axes(self) -> tuple[int, ...]:
@@ -102,31 +86,15 @@ class Boundary:
         """Describe a stage's outputs to the next stage, and return what must then be sent."""
         dealt = not self._receivers.grid and len(self._receivers.ranks) > 1
         require_crossable(values, samples if dealt else None)
-        tensors = {id(leaf): leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor)}
-        held = {key: self._tiles.unwrap(leaf) if self._tiles else (leaf, ()) for key, leaf in tensors.items()}
-        memory = Counter(_memory_of(local) for local, _ in held.values())
-        crossings: dict[int, Crossing] = {}
-
-        def label(value: Any) -> Any:
-            if not isinstance(value, torch.Tensor):
-                return value
-            if id(value) not in crossings:
-                local, dims = held[id(value)]
-                last = memory_format(local) != torch.contiguous_format
-                new = _Label(
-                    len(crossings),
-                    tuple(value.shape),
-                    dims,
-                    local.dtype,
-                    last,
-                    local.requires_grad,
-                    memory[_memory_of(local)] > 1,
-                    dealt,
-                )
-                crossings[id(value)] = Crossing(new, self._routes(new), local)
-            return crossings[id(value)].label
-
-        announcement, sent = tree_map(label, values), list(crossings.values())
+        form, tensors = pack(values, self._tiles)
+        sent = []
+        for slot, local in zip(form.slots, tensors, strict=True):
+            last = memory_format(local) != torch.contiguous_format
+            label = _Label(
+                **vars(slot), dtype=local.dtype, channels_last=last, needs_gradient=local.requires_grad, dealt=dealt
+            )
+            sent.append(Crossing(label, self._routes(label), local))
+        announcement = tree_map_only(Slot, lambda slot: sent[slot.number].label, form.values)
         self._mail.send(announcement, self._pen_pals(self._senders, self._taking(sent[0].label if sent else None)))
         return sent, [transfer for c in sent if c.tensor is not None for transfer in c.transfers(c.tensor.detach())]
 
@@ -266,17 +234,6 @@ class _Arrival(torch.autograd.Function):
     def backward(ctx: Any, gradient: torch.Tensor | None) -> tuple[None, None]:
         ctx.crossing.gradient = gradient
         return None, None
-
-
-def require_unchanged(crossings: list[Crossing]) -> None:
-    """Tensors that shared memory arrive as separate copies, so a change to one would no longer show in the other."""
-    if not all(crossing.unchanged is None or crossing.unchanged() for crossing in crossings):
-        message = "A tensor and a view of it both cross this cut, and one is then changed in place. Cut elsewhere."
-        raise InputError(message, "parallel.pipeline.split")
-
-
-def _memory_of(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage().data_ptr() or id(tensor)
 
 
 def require_crossable(values: Any, dealt_samples: int | None) -> None:

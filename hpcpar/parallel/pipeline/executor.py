@@ -1,4 +1,4 @@
-"""Runs one rank's stage through a schedule.
+"""Runs one rank's stage through a schedule, in the layouts and passes that torch.distributed.pipelining cannot run.
 
 What an action must send is posted in one batch with what the next action must receive. Neighbours then meet in matching
 batches, so the pipeline cannot deadlock even where a send waits for its receive, as on NCCL.
@@ -7,42 +7,20 @@ batches, so the pipeline cannot deadlock even where a send waits for its receive
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
 
-import torch
-
-from hpcpar.parallel.pipeline.boundary import Boundary, Crossing, require_unchanged
-from hpcpar.parallel.pipeline.gems import Relay
+from hpcpar.parallel.pipeline.boundary import Crossing
 from hpcpar.parallel.pipeline.schedules import Action
+from hpcpar.parallel.pipeline.seat import InFlight, Seat
 from hpcpar.parallel.step import MicroBatch, Score
 from hpcpar.runtime.group import Exchange, Group, Transfer
 from hpcpar.runtime.mail import Mail
-
-
-@dataclass(frozen=True)
-class Seat:
-    """A stage that this rank runs, with its neighbours. A rank has one for each copy of the model."""
-
-    forward: Callable[..., Any]
-    before: Boundary | None
-    after: Boundary | None
-    relay: Relay | None = None
-
-
-@dataclass(frozen=True)
-class _InFlight:
-    """A micro-batch between its two passes."""
-
-    received: list[Crossing]
-    sent: list[Crossing]
-    loss: torch.Tensor | None
 
 
 class PipelinedStep:
     def __init__(
         self, seats: Sequence[Seat], schedule: Callable[[int], list[Action]], group: Group, mail: Mail
     ) -> None:
+        """A rank has a seat in each copy of the model."""
         self._seats = seats
         self._schedule = schedule
         self._group = group
@@ -52,14 +30,15 @@ class PipelinedStep:
         self._under_way: Exchange | None = None
 
     def train(self, microbatches: Sequence[MicroBatch], score: Score) -> None:
-        in_flight: dict[int, _InFlight] = {}
+        in_flight: dict[int, InFlight] = {}
         for backward, index in self._schedule(len(microbatches)):
             microbatch = microbatches[index]
             seat = self._seats[microbatch.copy]
             if not backward:
                 if seat.relay and index:
                     self._send_now()  # it belongs to the other copy, whose neighbours are other ranks
-                    seat.relay.take()
+                    with self._clock.section("idle"):
+                        seat.relay.take()
                 if microbatch.samples:
                     in_flight[index] = self._forward(seat, microbatch, score)
                 if seat.relay and (index + 1 < len(microbatches) or microbatch.copy):
@@ -68,7 +47,8 @@ class PipelinedStep:
                 self._backward(seat, in_flight.pop(index))
         self._send_now()
         if microbatches and microbatches[-1].copy and (relay := self._seats[0].relay):
-            relay.take()  # the first copy starts the next step, validates, and is saved
+            with self._clock.section("idle"):
+                relay.take()  # the first copy starts the next step, validates, and is saved
         self._finish()
 
     def evaluate(self, microbatches: Sequence[MicroBatch], score: Score) -> None:
@@ -78,38 +58,27 @@ class PipelinedStep:
         self._send_now()
         self._finish()
 
-    def _forward(self, seat: Seat, microbatch: MicroBatch, score: Score) -> _InFlight:
-        values = (microbatch.inputs,)
-        received: list[Crossing] = []
+    def _forward(self, seat: Seat, microbatch: MicroBatch, score: Score) -> InFlight:
+        announcement, received = None, list[Crossing]()
         if seat.before:
             with self._clock.section("idle"):
                 announcement, received, receives = seat.before.await_announcement()
             self._complete(self._post(receives))
-            values = seat.before.unpack(announcement, received)
         else:
             self._send_now()
-        with self._clock.computing():
-            outputs = seat.forward(*values)
-            require_unchanged(received)
-            if not seat.after:
-                return _InFlight(received, [], score(microbatch, outputs))
-        sent, self._outbox = seat.after.announce(outputs, microbatch.samples)
-        return _InFlight(received, sent, None)
+        in_flight, self._outbox = seat.forward(microbatch, announcement, received, score)
+        return in_flight
 
-    def _backward(self, seat: Seat, microbatch: _InFlight) -> None:
+    def _backward(self, seat: Seat, microbatch: InFlight) -> None:
+        used = []
         if seat.after:
             exchange = self._post(seat.after.expect_gradients(microbatch.sent))
             with self._clock.section("idle"):
                 used = seat.after.await_gradients(microbatch.sent)
             self._complete(exchange)
-            with self._clock.computing():
-                seat.after.backward(microbatch.sent, used)
-        elif microbatch.loss is not None:
+        else:
             self._send_now()
-            with self._clock.computing():
-                microbatch.loss.backward()
-        if seat.before:
-            self._outbox = seat.before.return_gradients(microbatch.received)
+        self._outbox = seat.backward(microbatch, used)
 
     def _post(self, receives: list[Transfer]) -> Exchange:
         sends, self._outbox = self._outbox, []

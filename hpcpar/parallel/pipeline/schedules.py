@@ -1,4 +1,4 @@
-"""Schedules: for one stage, the order of its forward and backward passes.
+"""The schedules of our own executor: for one stage, the order of its forward and backward passes.
 
 GPipe     stage 0   F0 F1 F2 F3 .  .  B0 B1 B2 B3        holds every micro-batch's activations at once
           stage 1      F0 F1 F2 F3 B0 B1 B2 B3
@@ -21,7 +21,7 @@ class Action(NamedTuple):
     microbatch: int
 
 
-Schedule = Callable[[int, int, int], list[Action]]  # from a stage, the number of stages, and of micro-batches
+Order = Callable[[int, int, int], list[Action]]  # from a stage, the number of stages, and of micro-batches
 
 
 def gpipe(stage: int, stages: int, microbatches: int) -> list[Action]:
@@ -42,4 +42,4 @@ def gems(stage: int, stages: int, microbatches: int) -> list[Action]:
     return [Action(backward, index) for index in range(microbatches) for backward in (False, True)]
 
 
-SCHEDULES: dict[str, Schedule] = {"gpipe": gpipe, "1f1b": one_forward_one_backward, "gems": gems}
+ORDERS: dict[str, Order] = {"gpipe": gpipe, "1f1b": one_forward_one_backward, "gems": gems}

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Sequence
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -19,38 +21,64 @@ KEY = "parallel.pipeline.split"
 class Layers:
     """A model as a sequence of layers."""
 
-    def __init__(self, model: nn.Module, cuts: Collection[str] = ()) -> None:
-        """`cuts` are the cuts that the user named, if any."""
+    def __init__(self, model: nn.Module, cuts: Collection[str] = (), parts: int = 1) -> None:
+        """`cuts` are the cuts that the user named. Without them, it looks deep enough to balance so many `parts`."""
         modules = [name for name, _ in model.named_modules(remove_duplicate=False) if name]
         for name in cuts:
             if name not in modules:
                 raise InputError(f"The model has no module {name}. {suggest(name, modules)}", KEY)
         self.holder = Holder(model)
-        self.graphs = trace(self.holder, cuts)
         self._nodes = {
-            mode: [node for node in graph.nodes if node.op != "get_attr"] for mode, graph in self.graphs.items()
+            mode: [node for node in graph.nodes if node.op != "get_attr"]
+            for mode, graph in trace(self.holder, cuts, parts).items()
         }
+        self._starts: dict[bool, dict[str, int]] = {mode: {} for mode in self._nodes}  # where each module first runs
+        self._last_use: dict[fx.Node, int] = {}
+        for mode, nodes in self._nodes.items():
+            for at, node in enumerate(nodes):
+                self._last_use.update(dict.fromkeys(node.all_input_nodes, at))
+                if node.op == "call_module":
+                    for name in itertools.accumulate(str(node.target).split("."), "{}.{}".format):
+                        self._starts[mode].setdefault(name.removeprefix(PREFIX), at)
 
     def candidates(self, learning: bool) -> list[str]:
-        """The cuts that part no weight from one of its uses. With `learning`, those that give each stage parameters."""
+        """The cuts that part no buffer from one of its uses. With `learning`, those that give each stage parameters."""
         usable = []
-        for nodes in self._nodes.values():
-            last_use = {id(tensor): at for at, node in enumerate(nodes) for tensor in self._state(node)}
-            names, seen, busy_until, learnt = [], set(), -1, False
-            for at, node in enumerate(nodes):
-                state = self._state(node)
-                learns = any(tensor.requires_grad for tensor in state)
-                if node.op == "call_module" and node.target not in seen:
-                    if at > max(busy_until, 1) and (not learning or (learns and learnt)):
-                        names.append(node.target.removeprefix(PREFIX))
-                    seen.add(node.target)
-                busy_until = max([busy_until, *(last_use[id(tensor)] for tensor in state)])
+        for mode, nodes in self._nodes.items():
+            states = [self._state(node) for node in nodes]
+            last_use = {id(tensor): at for at, state in enumerate(states) for tensor in state}
+            names, busy_until, learnt = set(), 1, False
+            for at, (node, state) in enumerate(zip(nodes, states, strict=True)):
+                name, learns = str(node.target).removeprefix(PREFIX), any(tensor.requires_grad for tensor in state)
+                begins = node.op == "call_module" and self._starts[mode][name] == at
+                if begins and at > busy_until and (not learning or (learns and learnt)):
+                    names.add(name)
+                busy_until = max([busy_until, *(last_use[id(t)] for t in state if not isinstance(t, nn.Parameter))])
                 learnt = learnt or learns
             usable.append(names)
-        return [name for name in usable[0] if name in usable[1]]
+        cuts: list[str] = []
+        for name in sorted(usable[0] & usable[1], key=self._starts[True].__getitem__):
+            if not cuts or self.position(name, False) > self.position(cuts[-1], False):
+                cuts.append(name)
+        return cuts
+
+    def stretches(self, start: str | None, stop: str | None) -> list[str]:
+        """Cuts that divide n layers into about the root of n stretches, for which recomputing holds the least."""
+        first, end = self._span(start, stop, True)
+        inner = [name for name in self.candidates(learning=True) if first < self.position(name) < end]
+        size = round(math.sqrt(len(inner) + 1))
+        return inner[size - 1 :: size]
+
+    def shared_bytes(self, cuts: Sequence[str]) -> list[int]:
+        """At each cut, the size of the trained weights that are used on both sides."""
+        users, totals = self.users(cuts), [0] * len(cuts)
+        for name, weight in self.holder.model.named_parameters():
+            for cut in range(min(users[name]), max(users[name])):
+                totals[cut] += weight.nbytes * weight.requires_grad
+        return totals
 
     def divide(self, cuts: Sequence[str], training: bool) -> list[list[fx.Node]]:
-        """Each stage's nodes, less the input and the output."""
+        """Each chunk's nodes, less the input and the output."""
         nodes = self._nodes[training]
         starts = [1, *(self.position(name, training) for name in cuts), len(nodes) - 1]
         for name, (previous, start) in zip(cuts, itertools.pairwise(starts), strict=False):
@@ -59,64 +87,68 @@ class Layers:
         return [nodes[start:stop] for start, stop in itertools.pairwise(starts)]
 
     def position(self, name: str, training: bool = True) -> int:
-        for at, node in enumerate(self._nodes[training]):
-            if node.op == "call_module" and f"{node.target}.".startswith(f"{PREFIX}{name}."):
-                return at
-        raise InputError(f"{name} does not run in {'training' if training else 'evaluation'}. Cut elsewhere.", KEY)
+        if name not in self._starts[training]:
+            raise InputError(f"{name} does not run in {'training' if training else 'evaluation'}. Cut elsewhere.", KEY)
+        return self._starts[training][name]
 
-    def owners(self, cuts: Sequence[str]) -> dict[str, int]:
-        """The stage of every parameter, buffer and entry of the state_dict. What no stage uses is the first's."""
+    def users(self, cuts: Sequence[str]) -> dict[str, set[int]]:
+        """The chunks that use each parameter, buffer and entry of the state_dict. What none uses is the first's."""
         model = self.holder.model
         named = {
             **model.state_dict(keep_vars=True),
             **dict(model.named_parameters(remove_duplicate=False)),
             **dict(model.named_buffers(remove_duplicate=False)),
         }
-        by_tensor: dict[int, int] = {}
-        by_module: dict[str, int] = {}
-        for training in self.graphs:
-            for stage, nodes in enumerate(self.divide(cuts, training)):
+        by_tensor: dict[int, set[int]] = defaultdict(set)
+        by_module: dict[str, set[int]] = {}
+        for training in self._nodes:
+            for chunk, nodes in enumerate(self.divide(cuts, training)):
                 for node in nodes:
                     if node.op == "call_module":
-                        by_module[str(node.target).removeprefix(PREFIX)] = stage
+                        by_module[str(node.target).removeprefix(PREFIX)] = {chunk}
                     for tensor in self._state(node):
-                        if (other := by_tensor.setdefault(id(tensor), stage)) != stage:
-                            name = next(name for name, value in named.items() if value is tensor)
-                            message = f"Stages {other} and {stage} would both use {name}. Keep its uses in one stage."
-                            raise InputError(message, KEY)
+                        by_tensor[id(tensor)].add(chunk)
 
-        def owner(name: str) -> int:
+        def chunks(name: str) -> set[int]:
             parents = (name.rsplit(".", depth)[0] for depth in range(1, name.count(".") + 1))
-            return by_tensor.get(id(named[name]), next((by_module[p] for p in parents if p in by_module), 0))
+            found = by_tensor.get(id(named[name])) or next((by_module[p] for p in parents if p in by_module), {0})
+            if len(found) > 1 and not isinstance(named[name], nn.Parameter):
+                message = f"Both sides of a cut would use, and perhaps update, the buffer {name}. Cut elsewhere."
+                raise InputError(message, KEY)
+            return found
 
-        return {name: owner(name) for name in named}
+        return {name: chunks(name) for name in named}
 
-    def stage(self, cuts: Sequence[str], index: int) -> Stage:
-        return Stage(self.holder.model, {mode: self._subgraph(cuts, index, mode) for mode in self.graphs})
+    def between(self, start: str | None, stop: str | None) -> Stage:
+        """The layers from one cut up to another. None is an end of the model."""
+        return Stage(self.holder.model, {mode: self.graph(start, stop, mode) for mode in self._nodes})
 
-    def _subgraph(self, cuts: Sequence[str], index: int, training: bool) -> fx.GraphModule:
-        stages, nodes = self.divide(cuts, training), self._nodes[training]
+    def graph(self, start: str | None, stop: str | None, training: bool) -> fx.GraphModule:
+        nodes = self._nodes[training]
+        first, end = self._span(start, stop, training)
 
-        def crossing(into: int) -> list[fx.Node]:
-            earlier = [nodes[0], *itertools.chain(*stages[:into])]
-            done = set(earlier)
-            return [node for node in earlier if into == 0 or any(user not in done for user in node.users)]
+        def crossing(at: int) -> list[fx.Node]:
+            return [node for node in nodes[:at] if at == 1 or self._last_use.get(node, 0) >= at]
 
         graph = fx.Graph()
-        copies = {node: graph.placeholder(node.name) for node in crossing(index)}
+        copies = {node: graph.placeholder(node.name) for node in crossing(first)}
 
         def copy_of(node: fx.Node) -> fx.Node:
             if node not in copies:
                 copies[node] = graph.node_copy(node)  # a weight or a constant, which each stage reads for itself
             return copies[node]
 
-        for node in stages[index]:
+        for node in nodes[first:end]:
             copies[node] = graph.node_copy(node, copy_of)
-        if index == len(cuts):
+        if stop is None:
             graph.node_copy(nodes[-1], copy_of)
         else:
-            graph.output(tuple(copies[node] for node in crossing(index + 1)))
+            graph.output(tuple(copies[node] for node in crossing(end)))
         return fx.GraphModule(self.holder, graph)
+
+    def _span(self, start: str | None, stop: str | None, training: bool) -> tuple[int, int]:
+        first = 1 if start is None else self.position(start, training)
+        return first, len(self._nodes[training]) - 1 if stop is None else self.position(stop, training)
 
     def _state(self, node: fx.Node) -> list[torch.Tensor]:
         """The parameters and buffers that a node uses."""
@@ -145,6 +177,9 @@ class Stage:
         for graph in self._graphs.values():
             graph.to(device)
         return self
+
+    def modules(self) -> Iterator[nn.Module]:
+        return self._graphs[self._model.training].modules()
 
     def __call__(self, *values: Any) -> Any:
         return self._graphs[self._model.training].forward(*values)

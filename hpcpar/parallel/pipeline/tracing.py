@@ -8,17 +8,16 @@ from __future__ import annotations
 
 import builtins
 import operator
-import random
 import sys
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
-import numpy as np
 import torch
 from torch import fx, nn
 
 from hpcpar.config.errors import InputError
+from hpcpar.runtime.randomness import host_state
 
 PREFIX = "model."  # of every name in a graph
 
@@ -34,19 +33,16 @@ class Holder(nn.Module):
         return self.model(inputs)
 
 
-def trace(holder: Holder, cuts: Collection[str]) -> dict[bool, fx.Graph]:
+def trace(holder: Holder, cuts: Collection[str], parts: int) -> dict[bool, fx.Graph]:
     """The graphs for training (True) and evaluation. They look inside a module only if a cut may have to lie there."""
     model = holder.model
     needed = {".".join(name.split(".")[:depth]) for name in cuts for depth in range(name.count(".") + 1)} | {""}
-    half = sum(parameter.numel() for parameter in model.parameters()) / 2
-    large = {name for name, module in model.named_modules() if sum(p.numel() for p in module.parameters()) > half}
+    sizes = {name: sum(p.numel() for p in module.parameters()) for name, module in model.named_modules()}
     was_training = model.training
     try:
-        if not cuts:
-            try:
-                return _graphs(holder, needed | large)
-            except InputError:
-                pass
+        for fraction in () if cuts else dict.fromkeys([1 / (2 * parts), 1 / 2]):
+            with suppress(InputError):
+                return _graphs(holder, needed | {name for name, size in sizes.items() if size > fraction * sizes[""]})
         return _graphs(holder, needed)
     finally:
         model.train(was_training)
@@ -58,11 +54,11 @@ def _graphs(holder: Holder, opened: set[str]) -> dict[bool, fx.Graph]:
         holder.model.train(training)
         tracer = _Tracer(opened)
         attributes = [(module, dict(vars(module))) for module in holder.model.modules()]
-        randomness = _random_state()
+        randomness = host_state()
         try:
             with torch.enable_grad(), _refusing_type_checks():
                 graphs[training] = tracer.trace(holder)
-            if _random_state() != randomness:
+            if host_state() != randomness:
                 raise ValueError("it draws random numbers that do not depend on its input, which would be drawn once")
             for module, before in attributes:
                 if changed := [key for key, value in vars(module).items() if before.get(key) is not value]:
@@ -77,10 +73,6 @@ def _graphs(holder: Holder, opened: set[str]) -> dict[bool, fx.Graph]:
                 "parallel.pipeline",
             ) from None
     return graphs
-
-
-def _random_state() -> tuple[Any, ...]:
-    return torch.get_rng_state().numpy().tobytes(), random.getstate(), repr(np.random.get_state())
 
 
 @contextmanager

@@ -43,7 +43,7 @@ class GradientSum:
 
 
 class StageSum:
-    """The ranks that hold one stage: its tiles, local replicas, copies and replicas."""
+    """The ranks that hold one stage: its tiles, local replicas, copies and replicas; or two that share weights."""
 
     def __init__(self, parameters: Sequence[torch.Tensor], buffers: Buffers, group: Group) -> None:
         self._group = group

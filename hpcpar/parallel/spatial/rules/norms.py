@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import torch
-from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
+from hpcpar.parallel.normalization import batch_norm_across, join_moments
 from hpcpar.parallel.regions import cut, relative
 from hpcpar.parallel.spatial.halo import stack_over_tiles
 from hpcpar.parallel.spatial.tensor import Operation, TiledTensor, UntileableError, rule
-from hpcpar.runtime.group import Group
 
 Maybe = torch.Tensor | None
 
@@ -34,16 +33,13 @@ def _batch_norm(
     held, margins = _require_channels(operation, input, weight, bias).held, input.margins
     if not training:
         return input.like(operation(held, running_mean, running_var, weight, bias, False, momentum, eps), (), margins)
-    count = input.numel() // input.shape[1]
     own = partial(
         cut, dims=input.dims, box=relative(input.tiling.box(input.extent), input.tiling.box(input.extent, margins))
     )
-    mean, variance = _statistics(own(held.detach()), count, input.tiling.group)
-    if running_mean is not None and running_var is not None:
-        running_mean.lerp_(mean.to(running_mean.dtype), momentum)
-        running_var.lerp_((variance * (count / (count - 1))).to(running_var.dtype), momentum)
     return input.like(
-        _Normalize.apply(held, weight, bias, mean, variance, eps, count, input.tiling.group, own), (), margins
+        batch_norm_across(input.tiling.group, held, own, running_mean, running_var, weight, bias, momentum, eps),
+        (),
+        margins,
     )
 
 
@@ -119,7 +115,7 @@ def _group_statistics(x: TiledTensor, groups: int) -> tuple[torch.Tensor, torch.
     grouped = tile.to(torch.promote_types(tile.dtype, torch.float32)).unflatten(1, (groups, -1))
     variance, mean = torch.var_mean(grouped, tuple(range(2, grouped.ndim)), correction=0)
     part = torch.full_like(mean, tile.numel() / x.numel())
-    mean, variance = _join(stack_over_tiles(torch.stack([mean, variance, part]), x.tiling.group))
+    mean, variance = join_moments(stack_over_tiles(torch.stack([mean, variance, part]), x.tiling.group))
     return mean.repeat_interleave(x.shape[1] // groups, 1), variance.repeat_interleave(x.shape[1] // groups, 1)
 
 
@@ -129,58 +125,3 @@ def _scale(x: TiledTensor, mean: torch.Tensor, variance: torch.Tensor, weight: M
     offset = (0 if bias is None else bias) - mean * slope
     shape = (*slope.shape, *[1] * (x.ndim - 2))
     return x.like(torch.addcmul(offset.view(shape), x.held, slope.view(shape)).to(x.dtype), (), x.margins)
-
-
-def _join(tiles: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """From each tile's mean, variance and part of the whole, the whole's mean and variance. Nothing large cancels."""
-    means, variances, parts = tiles.unbind(1)
-    mean = (parts * means).sum(0)
-    return mean, (parts * (variances + (means - mean) ** 2)).sum(0)
-
-
-def _statistics(tile: torch.Tensor, count: int, group: Group) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each channel's mean and variance over all tiles."""
-    tile = tile.to(torch.promote_types(tile.dtype, torch.float32))
-    if tile.is_meta:  # the fused operation has no meta kernel
-        return tile.new_empty(tile.shape[1]), tile.new_empty(tile.shape[1])
-    mean, variance = torch.batch_norm_update_stats(tile, None, None, 0.0)
-    part = torch.full_like(mean, tile.numel() / tile.shape[1] / count)
-    return _join(group.all_gather(torch.stack([mean, variance, part])))
-
-
-class _Normalize(torch.autograd.Function):
-    """Normalises by given statistics, but differentiates as if it had computed them. It saves only its input."""
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        tile: torch.Tensor,
-        weight: Maybe,
-        bias: Maybe,
-        mean: torch.Tensor,
-        variance: torch.Tensor,
-        eps: float,
-        count: int,
-        group: Group,
-        own: Callable[[torch.Tensor], torch.Tensor],
-    ) -> torch.Tensor:
-        weight = torch.ones_like(mean) if weight is None else weight
-        ctx.save_for_backward(tile, weight, mean, variance)
-        ctx.eps, ctx.count, ctx.group, ctx.own = eps, count, group, own
-        return F.batch_norm(tile, mean, variance, weight, bias, False, 0.0, eps)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Maybe, ...]:
-        tile, weight, mean, variance = ctx.saved_tensors
-        for_tile, for_weight, for_bias = ctx.needs_input_grad[:3]
-        inverse = torch.rsqrt(variance + ctx.eps)
-        by_tile, by_weight, by_bias = torch.ops.aten.native_batch_norm_backward(
-            gradient, tile, weight, mean, variance, mean, inverse, False, ctx.eps, [for_tile, True, True]
-        )
-        if for_tile:
-            # That held the statistics fixed. What flows through them is linear in the normalised input,
-            # and reaches only the tile's own positions: margins had no part in the statistics.
-            slope, offset = ctx.group.all_reduce(torch.stack([by_weight, by_bias])) * (weight * inverse / ctx.count)
-            ctx.own(by_tile).sub_(F.batch_norm(ctx.own(tile), mean, variance, slope, offset, False, 0.0, ctx.eps))
-        return by_tile, by_weight if for_weight else None, by_bias if for_bias else None, *[None] * 6

@@ -1,0 +1,88 @@
+"""BatchNorm of a batch that is spread over ranks, in tiles or by samples, with one collective each way."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.autograd.function import once_differentiable
+from torch.nn import functional as F
+
+from hpcpar.runtime.group import Group
+
+Maybe = torch.Tensor | None
+View = Callable[[torch.Tensor], torch.Tensor]
+
+
+def batch_norm_across(
+    group: Group,
+    held: torch.Tensor,
+    own: View,
+    running_mean: Maybe,
+    running_var: Maybe,
+    weight: Maybe,
+    bias: Maybe,
+    momentum: float,
+    eps: float,
+    repeats: int = 1,
+) -> torch.Tensor:
+    """Normalise `held` as in training. Only its `own` part counts, and `repeats` ranks count each value."""
+    counted = own(held.detach()).to(torch.promote_types(held.dtype, torch.float32))
+    if counted.is_meta or not counted.numel():  # the fused operation takes neither
+        mean = variance = counted.new_zeros(counted.shape[1])
+    else:
+        mean, variance = torch.batch_norm_update_stats(counted, None, None, 0.0)
+    moments = group.all_gather(torch.stack([mean, variance, torch.full_like(mean, counted.numel() // len(mean))]))
+    mean, variance = join_moments(moments)
+    count = moments[:, 2].sum(0)
+    if running_mean is not None and running_var is not None:
+        running_mean.lerp_(mean.to(running_mean.dtype), momentum)
+        running_var.lerp_((variance * count / (count - repeats)).to(running_var.dtype), momentum)
+    return _Normalize.apply(held, weight, bias, mean, variance, eps, count, group, own)
+
+
+def join_moments(ranks: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """From each rank's mean, variance and size, the mean and variance of the whole. Nothing large cancels."""
+    means, variances, sizes = ranks.unbind(1)
+    parts = sizes / sizes.sum(0)
+    mean = (parts * means).sum(0)
+    return mean, (parts * (variances + (means - mean) ** 2)).sum(0)
+
+
+class _Normalize(torch.autograd.Function):
+    """Normalises by given statistics, but differentiates as if it had computed them. It saves only its input."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        tile: torch.Tensor,
+        weight: Maybe,
+        bias: Maybe,
+        mean: torch.Tensor,
+        variance: torch.Tensor,
+        eps: float,
+        count: torch.Tensor,
+        group: Group,
+        own: View,
+    ) -> torch.Tensor:
+        weight = torch.ones_like(mean) if weight is None else weight
+        ctx.save_for_backward(tile, weight, mean, variance)
+        ctx.eps, ctx.count, ctx.group, ctx.own = eps, count, group, own
+        return F.batch_norm(tile, mean, variance, weight, bias, False, 0.0, eps)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Maybe, ...]:
+        tile, weight, mean, variance = ctx.saved_tensors
+        for_tile, for_weight, for_bias = ctx.needs_input_grad[:3]
+        inverse = torch.rsqrt(variance + ctx.eps)
+        by_tile, by_weight, by_bias = torch.ops.aten.native_batch_norm_backward(
+            gradient, tile, weight, mean, variance, mean, inverse, False, ctx.eps, [for_tile, True, True]
+        )
+        if for_tile:
+            # That held the statistics fixed. What flows through them is linear in the normalised input,
+            # and reaches only this rank's own positions: margins and fillers had no part in them.
+            slope, offset = ctx.group.all_reduce(torch.stack([by_weight, by_bias])) * (weight * inverse / ctx.count)
+            ctx.own(by_tile).sub_(F.batch_norm(ctx.own(tile), mean, variance, slope, offset, False, 0.0, ctx.eps))
+        return by_tile, by_weight if for_weight else None, by_bias if for_bias else None, *[None] * 6

@@ -1,0 +1,50 @@
+"""Keeps only what enters some layers, and runs them again when the backward pass needs their activations."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils import checkpoint
+
+from hpcpar.parallel.packing import Tiles, copies_unchanged, pack
+from hpcpar.parallel.pipeline.splitting import Stage
+
+Buffers = list[tuple[nn.Module, str, torch.Tensor]]
+
+
+def recomputed(
+    layers: Stage, values: Sequence[Any], tiles: Tiles | None, context: Callable[[], AbstractContextManager[Any]]
+) -> Any:
+    """`layers(*values)`. Both runs are inside `context`."""
+    form, tensors = pack(values, tiles)
+    before = [
+        (each, name, buffer.clone()) for each in layers.modules() for name, buffer in each.named_buffers(recurse=False)
+    ]
+
+    def run(*tensors: torch.Tensor) -> Any:
+        copies = [tensor.clone() for tensor in tensors]  # the layers may change their inputs in place
+        with context(), copies_unchanged(form.slots, copies, "train.recompute"):
+            return layers(*form.fill(copies, tiles))
+
+    # Every tile must run to the end, since its neighbours may still need halos.
+    with checkpoint.set_checkpoint_early_stop(False):
+        return checkpoint.checkpoint(
+            run, *tensors, use_reentrant=False, context_fn=lambda: (nullcontext(), _standing_in(before))
+        )
+
+
+@contextmanager
+def _standing_in(buffers: Buffers) -> Iterator[None]:
+    """Let modules use other buffers for a while, so that their running statistics see each micro-batch once."""
+    own = [(module, name, module._buffers[name]) for module, name, _ in buffers]
+    for module, name, buffer in buffers:
+        module._buffers[name] = buffer
+    try:
+        yield
+    finally:
+        for module, name, original in own:
+            module._buffers[name] = original

@@ -1,0 +1,195 @@
+"""Builds a rank's step: its layers, on its tiles, in the executor that can run its pipeline."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from hpcpar.config.experiment import Experiment
+from hpcpar.config.layout import Role
+from hpcpar.config.schedules import SCHEDULES
+from hpcpar.data.order import derive_seed
+from hpcpar.data.own import seed_everything
+from hpcpar.parallel.pipeline.boundary import Boundary, Side
+from hpcpar.parallel.pipeline.chunk import Chunk
+from hpcpar.parallel.pipeline.executor import PipelinedStep
+from hpcpar.parallel.pipeline.gems import Relay
+from hpcpar.parallel.pipeline.schedules import ORDERS
+from hpcpar.parallel.pipeline.seat import Seat
+from hpcpar.parallel.pipeline.waves import WaveStep
+from hpcpar.parallel.replicas.batchnorm import SyncBatchNorm
+from hpcpar.parallel.spatial.tensor import Tiling, explaining
+from hpcpar.parallel.step import Forward, MicroBatch, PlainStep, Score, Step
+from hpcpar.runtime.mail import Mail
+from hpcpar.runtime.randomness import rewinding
+from hpcpar.runtime.world import World
+from hpcpar.training.objective import Objective, Tally
+from hpcpar.training.precision import Precision
+from hpcpar.training.stages import Division, Holding
+
+_TAG = 3  # of the letters that say whether a pass has the usual shapes
+
+
+@dataclass
+class StepBuilder:
+    """Every rank goes through the same steps in the same order, since making a group involves them all."""
+
+    experiment: Experiment
+    world: World
+    division: Division
+    cuts: list[str]
+    holding: Holding
+    precision: Precision
+    objective: Objective
+
+    def __post_init__(self) -> None:
+        self.layout = self.division.layout
+        self.roles = self.layout.roles(self.world.rank)
+        self.tilings = [self._tiling(role) for role in self.roles]
+        self._mail = Mail(self.world.everyone)
+
+    def build(self, in_torch: bool) -> Step:
+        layout, world, role = self.layout, self.world, self.roles[0]
+        forwards = [self._forwards(role) for role in self.roles]
+        if layout.stages == 1:
+            return PlainStep(forwards[0][0], world.clock)
+        name, replica = (
+            self.experiment.parallel.pipeline.schedule,
+            world.split(map(layout.replica_ranks, range(layout.replicas))),
+        )
+        if layout.shape == "single":
+            seats = [self._seat(each, [each.stage], forwards[each.copy]) for each in self.roles]
+            ours: Step = PipelinedStep(seats, partial(ORDERS[name], role.stage, layout.stages), replica, self._mail)
+        else:
+            # At the turn of a V, two chunks follow each other on one rank.
+            runs = [
+                list(run) for _, run in itertools.groupby(range(2 * layout.stages), layout.chunk_stages.__getitem__)
+            ]
+            mine = {at: self._seat(role, run, forwards[0]) for at, run in enumerate(runs) if run[0] in forwards[0]}
+            ours = WaveStep(mine, len(runs), replica, self._mail)
+        if not in_torch or (name == "1f1b" and self.experiment.microbatches < layout.stages):  # torch refuses that
+            return ours
+        return self._scheduled(forwards[0], ours)
+
+    def seed(self, role: Role, *moment: int) -> None:
+        """The tiles of a stage share a seed: what they all compute, such as a classifier's dropout, must agree."""
+        seed = derive_seed(
+            "training", self.experiment.seed, role.replica, role.stage, role.local_replica, role.copy, *moment
+        )
+        seed_everything(seed)
+        if self.world.device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+
+    def _tiling(self, role: Role) -> Tiling | None:
+        layout, spatial = self.layout, self.experiment.parallel.spatial
+        tiled = [stage for stage, grid in enumerate(layout.grids) if grid]
+        group = self.world.split(
+            layout.stage_ranks(at, stage, role.copy) for at in range(layout.replicas) for stage in tiled
+        )
+        if spatial is None or role.stage not in tiled:
+            return None
+        return Tiling(group, layout.grids[role.stage], spatial.fuse)
+
+    def _forwards(self, role: Role) -> dict[int, Forward]:
+        """For each chunk of the role's stage."""
+        layout, tiling, calls = self.layout, self.tilings[role.copy], itertools.count()
+        norms: Callable[[MicroBatch], Any] = nullcontext
+        if self.experiment.train.sync_batchnorm:
+            peers = self.world.split(
+                [rank for replica in range(layout.replicas) for rank in layout.stage_ranks(replica, stage, role.copy)]
+                for stage in range(layout.stages)
+            )
+            if peers.size > (tiles := tiling.group.size if tiling else 1):
+                norms = partial(SyncBatchNorm, peers, tiling, tiles)
+
+        @contextmanager
+        def context(microbatch: MicroBatch) -> Iterator[None]:
+            with self.precision.autocast(), explaining(self.division.model), norms(microbatch):
+                yield
+
+        def seeded(forward: Forward, *args: Any) -> Any:
+            self.seed(role, next(calls))
+            return forward(*args)
+
+        forwards = {
+            chunk: self.division.forward(self.cuts, chunk, self.world.device, tiling, context)
+            for chunk, stage in enumerate(layout.chunk_stages)
+            if stage == role.stage
+        }
+        # Under GEMS, a rank's tile mates differ from one copy to the other.
+        return {role.stage: partial(seeded, forwards[role.stage])} if layout.copies > 1 else forwards
+
+    def _seat(self, role: Role, chunks: list[int], forwards: dict[int, Forward]) -> Seat:
+        def layers(microbatch: MicroBatch, *values: Any) -> Any:
+            for chunk in chunks:
+                values = forwards[chunk](microbatch, *values)
+            return values
+
+        relay = None
+        if self.layout.copies > 1:
+            ours, theirs = (
+                self.layout.stage_ranks(role.replica, role.stage, copy) for copy in (role.copy, 1 - role.copy)
+            )
+            relay = Relay(partial(self.holding.buffers, (role.stage,)), ours, theirs, self.world.rank, self._mail)
+        return Seat(
+            layers, self._boundary(role, chunks[0] - 1), self._boundary(role, chunks[-1]), self.world.clock, relay
+        )
+
+    def _boundary(self, role: Role, chunk: int) -> Boundary | None:
+        """The one after `chunk`, as this rank sees it."""
+        layout = self.layout
+        if not 0 <= chunk < len(layout.chunk_stages) - 1:
+            return None
+        stages = layout.chunk_stages[chunk : chunk + 2]
+        sides = [Side(layout.stage_ranks(role.replica, at, role.copy), layout.grids[at]) for at in stages]
+        if not sides[0].grid:  # from here on, each local replica has a pipeline to itself
+            sides = [Side([side.ranks[role.local_replica]], ()) for side in sides]
+        return Boundary(sides[0], sides[1], self.world.rank, self.tilings[role.copy], self._mail, self.world.device)
+
+    def _scheduled(self, forwards: dict[int, Forward], fallback: Step) -> Step:
+        from hpcpar.parallel.pipeline.scheduled import ScheduledStep  # torch's pipelining takes a second to import
+
+        experiment, layout, world = self.experiment, self.layout, self.world
+        width, count = layout.widths[0], experiment.microbatches
+        # Each tile has a pipeline to itself.
+        group = world.split(
+            layout.replica_ranks(at)[tile::width] for at in range(layout.replicas) for tile in range(width)
+        )
+        wire_device = torch.device("cpu") if group.on_host else world.device
+        share = len(range(self.roles[0].replica, experiment.train.batch_size, layout.replicas))
+        return ScheduledStep(
+            SCHEDULES[experiment.parallel.pipeline.schedule],
+            {chunk: Chunk(forward, self.tilings[0], world.device, wire_device) for chunk, forward in forwards.items()},
+            [group.ranks[stage] for stage in layout.chunk_stages],
+            group,
+            [share // (count * experiment.train.accumulate)] * count,
+            fallback,
+            self._agree,
+            self._mail,
+            self._rehearsing,
+        )
+
+    def _agree(self, usual: bool) -> bool:
+        """Only the first stage sees the inputs. Replicas that share BatchNorm's statistics must all choose alike."""
+        world, (first, *others) = self.world, self.layout.replica_ranks(self.roles[0].replica)
+        if self.experiment.train.sync_batchnorm and self.layout.replicas > 1:
+            return not world.everyone.all_reduce(torch.tensor([int(not usual)]), "idle").item()
+        with world.clock.section("idle"):
+            if world.rank != first:
+                return bool(self._mail.receive(first, _TAG))
+            self._mail.send(usual, others, _TAG)
+        return usual
+
+    @contextmanager
+    def _rehearsing(self) -> Iterator[Score]:
+        before = [buffer.clone() for buffer in self.holding.buffers()]
+        with rewinding(self.world.device):
+            yield lambda microbatch, outputs: self.objective.total(microbatch, outputs, Tally())
+        for buffer, value in zip(self.holding.buffers(), before, strict=True):
+            buffer.detach().copy_(value)
