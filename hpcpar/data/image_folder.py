@@ -5,6 +5,7 @@ An image is decoded once. If the split fits in memory, later epochs take whole b
 
 from __future__ import annotations
 
+import math
 import os
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,8 @@ from hpcpar.data.source import LabelledSource
 _SPLIT_FOLDERS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
 _SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 _CACHE_BYTES = 2**30  # for each split, in each process that reads it
-_WHITE = 65535  # pixels are kept in 16 bits, so that 16-bit images lose nothing
+_WHITE = 65535  # in 16 bits
+_WIDENING = _WHITE // 255
 
 
 class ImageFolder(LabelledSource):
@@ -35,33 +37,45 @@ class ImageFolder(LabelledSource):
         super().__init__([label for _, label in found], len(classes))
         self._files = [file for file, _ in found]
         self._resize = size is not None
-        self._shape = (*(size or _decode(self._files[0]).shape[:2]), 3)
-        fits = 2 * len(found) * np.prod(self._shape) <= _CACHE_BYTES
-        self._cache = np.empty((len(found), *self._shape), np.uint16) if fits else None
-        self._cached = np.zeros(len(found), bool)
+        self._shape = (3, *(size or _decode(self._files[0]).shape[1:]))
+        self._empty_cache(np.dtype(np.uint8))
 
     def images(self, indices: Indices) -> torch.Tensor:
+        decoded = {index: self._pixels(index) for index in indices[~self._cached[indices]].tolist()}
+        if self._cache is not None and any(pixels.itemsize > self._cache.itemsize for pixels in decoded.values()):
+            self._empty_cache(np.dtype(np.uint16))
+            return self.images(indices)
         if self._cache is None:
-            pixels = np.stack([self._pixels(index) for index in indices])
-        else:
-            for index in indices[~self._cached[indices]]:
-                self._cache[index], self._cached[index] = self._pixels(index), True
-            pixels = self._cache[indices]
-        return torch.from_numpy(pixels.astype(np.float32)).div_(_WHITE).permute(0, 3, 1, 2)
+            return torch.from_numpy(np.stack([_scaled(decoded[index]) for index in indices.tolist()]))
+        for index, pixels in decoded.items():
+            self._cache[index] = pixels if pixels.dtype == self._cache.dtype else pixels.astype(np.uint16) * _WIDENING
+            self._cached[index] = True
+        return torch.from_numpy(_scaled(self._cache[indices]))
 
-    def _pixels(self, index: int) -> npt.NDArray[np.uint16]:
+    def _empty_cache(self, depth: np.dtype[Any]) -> None:
+        """It has 8 bits until a 16-bit image turns up."""
+        fits = depth.itemsize * len(self) * math.prod(self._shape) <= _CACHE_BYTES
+        self._cache = np.empty((len(self), *self._shape), depth) if fits else None
+        self._cached = np.zeros(len(self), bool)
+
+    def _pixels(self, index: int) -> npt.NDArray[Any]:
         pixels = _decode(self._files[index])
         if pixels.shape == self._shape:
             return pixels
         if not self._resize:
             raise InputError(
-                f"{self._files[index]} is {pixels.shape[0]}x{pixels.shape[1]} pixels, but {self._files[0]} is "
-                f"{self._shape[0]}x{self._shape[1]}. Set data.size.",
+                f"{self._files[index]} is {pixels.shape[1]}x{pixels.shape[2]} pixels, but {self._files[0]} is "
+                f"{self._shape[1]}x{self._shape[2]}. Set data.size.",
                 "data.root",
             )
-        image = torch.from_numpy(pixels.astype(np.float32)).permute(2, 0, 1)[None]
-        image = F.interpolate(image, self._shape[:2], mode="bilinear", antialias=True)
-        return image[0].permute(1, 2, 0).round().numpy().astype(np.uint16)
+        image = torch.from_numpy(pixels.astype(np.float32))[None]
+        image = F.interpolate(image, self._shape[1:], mode="bilinear", antialias=True)
+        return image[0].round().numpy().astype(pixels.dtype)
+
+
+def _scaled(pixels: npt.NDArray[Any]) -> npt.NDArray[np.float32]:
+    """From 0 to 1. A true division gives an 8-bit pixel the same value whether or not it was widened."""
+    return np.divide(pixels, np.float32(np.iinfo(pixels.dtype).max), dtype=np.float32)
 
 
 def open_image_folder(root: Path, size: tuple[int, ...] | None) -> dict[str, ImageFolder]:
@@ -95,15 +109,15 @@ def _images_in(folder: Path) -> list[Path]:
 
 
 def _decode(file: Path) -> npt.NDArray[Any]:
-    """Height x width x RGB, from 0 to 65535."""
+    """RGB x height x width, in 8 bits or in 16."""
     Image.MAX_IMAGE_PIXELS = None  # very large images are what hpcpar is for
     try:
         with Image.open(file) as image:
             if not image.mode.startswith(("I", "F")):
-                return np.asarray(image.convert("RGB")).astype(np.uint16) * np.uint16(257)
+                return np.asarray(image.convert("RGB")).transpose(2, 0, 1)
             grey = np.asarray(image)
     except (OSError, ValueError, SyntaxError) as error:
         raise InputError(f"Cannot read the image {file}: {error}. Mend it or remove it.", "data.root") from None
     if grey.dtype.kind == "f" or grey.min() < 0 or grey.max() > _WHITE:
         raise InputError(f"{file} is not an 8-bit or 16-bit image. Read it with a dataset of your own.", "data.root")
-    return grey.astype(np.uint16)[..., None].repeat(3, axis=-1)
+    return grey.astype(np.uint16)[None].repeat(3, axis=0)

@@ -159,6 +159,17 @@ def test_an_image_folder_keeps_its_labels_and_its_depth_and_decodes_once(tmp_pat
         whole(opened(name="image_folder", root=tmp_path, size=8)["train"])
 
 
+@pytest.mark.parametrize("room", [0, 2 * 3 * 28 * 28, 2**20])
+def test_an_image_has_the_same_values_however_its_folder_is_cached(tmp_path, monkeypatch, room):
+    monkeypatch.setattr("hpcpar.data.image_folder._CACHE_BYTES", room)
+    save_image(tmp_path / "cat/a.png", GREY[0])
+    save_image(tmp_path / "cat/b.png", GREY[1].astype(np.uint16) + 1000)
+    train = opened(name="image_folder", root=tmp_path, normalize=False)["train"]
+    expected = torch.tensor(np.stack([GREY[0] / 255, (GREY[1] + 1000.0) / 65535])).float()
+    for positions in ([0], [1, 0], [0]):
+        assert torch.equal(train.read(np.array(positions), 0).inputs[:, 2], expected[positions])
+
+
 @pytest.fixture
 def mirror(tmp_path, monkeypatch):
     """MNIST's files on a server of this test's own."""
