@@ -21,6 +21,16 @@ class Normalize(Section):
     std: Annotated[list[Annotated[float, Field(gt=0)]], one_or_more, Field(min_length=1)]
 
 
+class Augment(Section):
+    crop: Whole = 0
+    flip: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _usual_if_empty(cls, data: Any) -> Any:
+        return {"crop": 4, "flip": True} if data == {} else data
+
+
 def _switch_or(section: type[Section], example: str) -> tuple[PlainValidator, PlainSerializer]:
     def parse(value: Any) -> Any:
         if isinstance(switch := interpret(Plain(value)) if isinstance(value, str) else value, bool):
@@ -33,6 +43,7 @@ def _switch_or(section: type[Section], example: str) -> tuple[PlainValidator, Pl
 
 
 _NORMALIZE = _switch_or(Normalize, "{mean: 0.5, std: 0.5}")
+_AUGMENT = _switch_or(Augment, "{crop: 4, flip: true}")
 _TEST = _switch_or(Component, "{name: module:factory}")
 
 
@@ -48,6 +59,7 @@ class Data(Section):
     shuffle: bool = True
     size: Size | None = None
     normalize: Annotated[bool | Normalize | None, _NORMALIZE[0], _NORMALIZE[1]] = None
+    augment: Annotated[bool | Augment, _AUGMENT[0], _AUGMENT[1]] = False
     workers: Whole = 0
 
     @model_validator(mode="before")
@@ -56,13 +68,25 @@ class Data(Section):
         return {"name": data} if isinstance(data, str) else data
 
 
+def samples_neighbours(data: Data, model_name: str) -> bool:
+    """Whether the inputs are sampled neighbourhoods, whose shapes change from one micro-batch to the next."""
+    return data.name == "graph" and model_name != "mlp" and data.args.get("fanout") != []
+
+
 def data_problems(data: Data) -> Iterator[Problem]:
     if data.name == "image_folder" and not (data.root and data.root.is_dir()):
         cause = f"There is no folder {data.root}." if data.root else "image_folder needs it."
         yield Problem(f"{cause} Name the folder that holds a folder for each class.", "data.root")
-    if data.name == "hdf5" and not (data.root and data.root.is_file()):
-        cause = f"There is no file {data.root}." if data.root else "hdf5 needs it."
-        yield Problem(f"{cause} Name the HDF5 file.", "data.root")
+    if data.name in ("hdf5", "graph") and not (data.root and data.root.is_file()):
+        cause = f"There is no file {data.root}." if data.root else f"{data.name} needs it."
+        yield Problem(f"{cause} Name the {'HDF5' if data.name == 'hdf5' else '.npz'} file.", "data.root")
+    if data.name == "text" and not (data.root and data.root.exists()):
+        cause = f"There is no file or folder {data.root}." if data.root else "text needs it."
+        yield Problem(f"{cause} Name a text file, or the folder that holds train.txt.", "data.root")
+    if data.name in ("text", "graph"):
+        for key in ("size", "normalize", "augment"):
+            if getattr(data, key):
+                yield Problem(f"This is for images, and {data.name} has none. Remove it.", f"data.{key}")
     if data.name and data.train:
         yield Problem("Both a built-in source and your own dataset are named. Remove name or train.", "data.train")
     elif not data.name and not data.train:
@@ -74,5 +98,6 @@ def data_problems(data: Data) -> Iterator[Problem]:
             yield Problem("The statistics of your own data are not known. Write {mean: M, std: S}.", "data.normalize")
         if data.root:
             yield Problem("Only built-in sources read it. Pass it in data.train.args.", "data.root")
-    if data.args and data.name not in ("synthetic", "hdf5"):
-        yield Problem("Only synthetic and hdf5 take these; your own dataset's go in data.train.args.", "data.args")
+    if data.args and data.name not in ("synthetic", "hdf5", "text", "graph"):
+        message = "Only synthetic, hdf5, text and graph take these; your own dataset's go in data.train.args."
+        yield Problem(message, "data.args")

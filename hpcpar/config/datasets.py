@@ -60,7 +60,7 @@ PUBLIC = {
         "cifar-100-python",
     ),
 }
-SOURCES = ("synthetic", *PUBLIC, "image_folder", "hdf5")
+SOURCES = ("synthetic", *PUBLIC, "image_folder", "hdf5", "text", "graph")
 
 
 def default_root() -> Path:

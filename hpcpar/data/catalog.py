@@ -9,9 +9,11 @@ import numpy as np
 import torch
 
 from hpcpar.config.component import Component
-from hpcpar.config.data import Data, Normalize
+from hpcpar.config.data import Augment, Data, Normalize
 from hpcpar.config.errors import InputError
 from hpcpar.config.schema import validate_part
+from hpcpar.data.augment import Augmentation
+from hpcpar.data.graph import GraphArguments, open_graph
 from hpcpar.data.hdf5 import Hdf5Arguments, open_hdf5
 from hpcpar.data.image_folder import open_image_folder
 from hpcpar.data.order import subset
@@ -20,13 +22,14 @@ from hpcpar.data.public import open_public
 from hpcpar.data.source import Source
 from hpcpar.data.split import Split
 from hpcpar.data.synthetic import Synthetic, SyntheticArguments
+from hpcpar.data.text import TextArguments, open_text
 
 _HELD_OUT = 10  # one training sample in so many validates, where the test split must not
 
 
-def open_splits(data: Data, seed: int, rgb: bool) -> dict[str, Split]:
-    """`train`, and `val` and `test` where there are such."""
-    splits = _built_in(data, seed) if data.name else {}
+def open_splits(data: Data, seed: int, rgb: bool, neighbours: bool = True) -> dict[str, Split]:
+    """`train`, and `val` and `test` where there are such. Without `neighbours`, a graph gives lone nodes."""
+    splits = _built_in(data, seed, neighbours) if data.name else {}
     for name, component in (("train", data.train), ("val", data.val), ("test", data.test)):
         if isinstance(component, Component):
             splits[name] = _whole(OwnDataset(component, name, seed))
@@ -34,6 +37,9 @@ def open_splits(data: Data, seed: int, rgb: bool) -> dict[str, Split]:
         if not len(split):
             raise InputError(f"The {name} split has no samples.", f"data.{name}")
     statistics = _statistics(data.normalize, splits["train"].source)
+    augmentation = _augmentation(data.augment, seed)
+    if augmentation and augmentation.crop and isinstance(source := splits["train"].source, Synthetic):
+        source.ignores_labels = source.has_masks  # they are padded too
     return {
         name: replace(
             split,
@@ -41,6 +47,7 @@ def open_splits(data: Data, seed: int, rgb: bool) -> dict[str, Split]:
             size=data.size,
             statistics=statistics,
             rgb=rgb,
+            augmentation=augmentation if name == "train" else None,
         )
         for name, split in splits.items()
     }
@@ -50,8 +57,8 @@ def _whole(source: Source) -> Split:
     return Split(source, np.arange(len(source)))
 
 
-def _built_in(data: Data, seed: int) -> dict[str, Split]:
-    splits = {name: _whole(source) for name, source in _sources(data, seed).items()}
+def _built_in(data: Data, seed: int, neighbours: bool) -> dict[str, Split]:
+    splits = {name: _whole(source) for name, source in _sources(data, seed, neighbours).items()}
     test = splits.pop("test", None)
     if data.test is True:
         if test is None:
@@ -67,7 +74,7 @@ def _built_in(data: Data, seed: int) -> dict[str, Split]:
     return splits
 
 
-def _sources(data: Data, seed: int) -> dict[str, Source]:
+def _sources(data: Data, seed: int, neighbours: bool) -> dict[str, Source]:
     if data.name == "synthetic":
         arguments = validate_part(SyntheticArguments, data.args, "data.args")
         samples = arguments.samples or data.limit or 1024
@@ -77,7 +84,17 @@ def _sources(data: Data, seed: int) -> dict[str, Source]:
         return dict(open_hdf5(data.root or Path(), validate_part(Hdf5Arguments, data.args, "data.args")))
     if data.name == "image_folder":
         return dict(open_image_folder(data.root or Path(), data.size))
+    if data.name == "text":
+        return dict(open_text(data.root or Path(), validate_part(TextArguments, data.args, "data.args")))
+    if data.name == "graph":
+        sampling = validate_part(GraphArguments, data.args, "data.args")
+        return dict(open_graph(data.root or Path(), sampling, seed, neighbours))
     return dict(open_public(data.name or "", data.root or Path()))
+
+
+def _augmentation(augment: bool | Augment, seed: int) -> Augmentation | None:
+    chosen = Augment() if augment is True else augment
+    return Augmentation(chosen.crop, chosen.flip, seed) if chosen and (chosen.crop or chosen.flip) else None
 
 
 def _statistics(normalize: bool | Normalize | None, source: Source) -> tuple[torch.Tensor, torch.Tensor] | None:

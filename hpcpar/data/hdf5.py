@@ -29,6 +29,7 @@ class Hdf5Arguments(Section):
 
 class Hdf5(Source):
     extent: tuple[int, ...]
+    ignores_labels = True
 
     def __init__(self, group: h5py.Group, arguments: Hdf5Arguments) -> None:
         self._inputs, self._targets = (_dataset(group, arguments, key) for key in ("inputs", "targets"))

@@ -40,6 +40,8 @@ def _own_randomness() -> Iterator[None]:
 
 
 class OwnDataset(Source):
+    ignores_labels = True
+
     def __init__(self, component: Component, split: str, seed: int) -> None:
         self._key = f"data.{split}"
         self._seed = seed, split

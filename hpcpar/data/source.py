@@ -13,6 +13,8 @@ from hpcpar.data.order import Indices
 
 Region = tuple[slice, ...]  # of an image: one slice for each dimension after the channels
 
+IGNORED = -100  # the label that torch's losses leave out
+
 
 class Source(ABC):
     """One split of a dataset."""
@@ -20,6 +22,8 @@ class Source(ABC):
     # What `normalize: true` means: a mean and a standard deviation for each channel. None if it means nothing to do.
     statistics: tuple[list[float], list[float]] | None = None
     extent: tuple[int, ...] | None = None  # the size of every image, in a source that can read regions
+    uniform: bool = True  # whether every batch of one size has the same shapes
+    ignores_labels: bool = False  # whether some labels may be IGNORED
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -33,6 +37,10 @@ class Source(ABC):
 
     @abstractmethod
     def classes(self) -> int | None: ...
+
+    def labels(self, indices: Indices) -> torch.Tensor | None:
+        """The targets alone, in a source that has them without its inputs. They are never images."""
+        return None
 
 
 class LabelledSource(Source):
@@ -56,3 +64,8 @@ class LabelledSource(Source):
 
     def classes(self) -> int:
         return self._classes
+
+
+def is_dense(targets: Any, extent: tuple[int, ...]) -> bool:
+    """Whether there is a target for each pixel."""
+    return isinstance(targets, torch.Tensor) and targets.ndim > len(extent) and targets.shape[-len(extent) :] == extent

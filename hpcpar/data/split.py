@@ -1,4 +1,4 @@
-"""One split as training reads it: limited, resized, normalised, and cut to a tile."""
+"""One split as training reads it: limited, resized, augmented, normalised, and cut to a tile."""
 
 from __future__ import annotations
 
@@ -13,8 +13,9 @@ from torch.nn import functional as F
 from torch.utils._pytree import tree_leaves
 
 from hpcpar.config.errors import InputError
+from hpcpar.data.augment import Augmentation
 from hpcpar.data.order import Indices
-from hpcpar.data.source import LabelledSource, Region, Source
+from hpcpar.data.source import Region, Source, is_dense
 
 Window = Callable[[tuple[int, ...]], Region]  # from an image's size, the region that a rank needs
 
@@ -33,6 +34,7 @@ class Split:
     size: tuple[int, ...] | None = None
     statistics: tuple[torch.Tensor, torch.Tensor] | None = None
     rgb: bool = False  # whether grey images are repeated into three channels
+    augmentation: Augmentation | None = None
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -44,6 +46,8 @@ class Split:
                 raise InputError(f"read_region was asked for {wanted} pixels, and returned {found}.", "data")
             return Batch(self._adjusted(inputs), targets, extent, self._has_dense_targets)
         inputs, targets = self._resized(*self.source.read(self.indices[positions], epoch))
+        if self.augmentation:
+            inputs, targets = self.augmentation(inputs, targets, self.indices[positions], epoch)
         if window is None:
             return Batch(self._adjusted(inputs), targets)
         extent = tuple(inputs.shape[2:]) if isinstance(inputs, torch.Tensor) else ()
@@ -52,8 +56,8 @@ class Split:
 
     def read_targets(self, positions: Indices, epoch: int, window: Window | None = None) -> Batch:
         """For a rank that needs no inputs: as little of them is read as the source allows."""
-        if isinstance(self.source, LabelledSource):
-            return Batch(targets=self.source.labels(self.indices[positions]))
+        if (labels := self.source.labels(self.indices[positions])) is not None:
+            return Batch(targets=labels)
         if self._readable_extent and not self._has_dense_targets:
             return Batch(targets=self.read(positions, epoch, corner(1)).targets)
         return self.read(positions, epoch, window)._replace(inputs=None)
@@ -75,8 +79,8 @@ class Split:
 
     @property
     def _readable_extent(self) -> tuple[int, ...] | None:
-        """Resizing needs the whole image."""
-        return self.source.extent if self.size in (None, self.source.extent) else None
+        """Resizing and augmentation need the whole image."""
+        return self.source.extent if self.size in (None, self.source.extent) and not self.augmentation else None
 
     @cached_property
     def _has_dense_targets(self) -> bool:
@@ -115,11 +119,6 @@ class Split:
 
 def corner(side: int) -> Window:
     return lambda extent: tuple(slice(0, min(side, length)) for length in extent)
-
-
-def is_dense(targets: Any, extent: tuple[int, ...]) -> bool:
-    """Whether there is a target for each pixel."""
-    return isinstance(targets, torch.Tensor) and targets.ndim > len(extent) and targets.shape[-len(extent) :] == extent
 
 
 def _images(inputs: Any, key: str) -> torch.Tensor:

@@ -36,6 +36,7 @@ class Synthetic(Source):
         self, arguments: SyntheticArguments, samples: int, extent: tuple[int, ...], seed: int, split: str
     ) -> None:
         self.extent = extent
+        self.has_masks = arguments.task == "segment"
         self._arguments = arguments
         classes, channels = arguments.classes, arguments.channels
         shared = np.random.RandomState(derive_seed("synthetic", seed) % 2**32)
