@@ -13,6 +13,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from hpcpar.config.errors import InputError
+from hpcpar.models.norms import with_norm
 
 Pair = tuple[torch.Tensor, torch.Tensor]
 
@@ -35,8 +36,12 @@ _OUTPUTS = {False: (0, 3, 4, 6), True: (4, 5, 6)}  # the states that a normal ce
 
 
 def amoebanet_d(
-    input_shape: Sequence[int] = (3, 224, 224), num_classes: int = 1000, layers: int = 6, filters: int = 64
-) -> nn.Sequential:
+    input_shape: Sequence[int] = (3, 224, 224),
+    num_classes: int = 1000,
+    layers: int = 6,
+    filters: int = 64,
+    norm: str = "batch",
+) -> nn.Module:
     if layers < 3 or layers % 3 or filters < 8 or filters % 8:
         raise InputError("layers must be a multiple of 3, and filters of 8.", "model.args")
     width = filters // 4
@@ -48,7 +53,7 @@ def amoebanet_d(
         children[f"cell{number}"] = _Cell(widths, width, reduction, reduced)
         widths, reduced = (width * len(_OUTPUTS[reduction]), widths[0]), reduction
     children["head"] = _Head(widths[0], num_classes)
-    return nn.Sequential(OrderedDict(children))
+    return with_norm(nn.Sequential(OrderedDict(children)), norm)
 
 
 class _Cell(nn.Module):

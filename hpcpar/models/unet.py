@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from hpcpar.config.errors import InputError
+from hpcpar.models.arguments import require_norm
 
 
 class UNet(nn.Module):
@@ -27,8 +28,7 @@ class UNet(nn.Module):
         if len(extent) not in (2, 3) or min(extent) < 2**depth:
             message = f"A depth of {depth} needs images or volumes of at least {2**depth} pixels a side, not {extent}."
             raise InputError(message, "model.args.depth")
-        if norm not in ("batch", "group"):
-            raise InputError(f"{norm!r} is not known. Choose from: batch, group.", "model.args.norm")
+        require_norm(norm)
         axes, widths = len(extent), [width * 2**level for level in range(depth + 1)]
         self.stem = _block(axes, channels, width, norm)
         self.down = nn.ModuleList(

@@ -8,8 +8,10 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_map_only
 
 from hpcpar.config import imports
+from hpcpar.config.data import samples_neighbours
 from hpcpar.config.errors import InputError
 from hpcpar.config.experiment import Experiment, Loss, Optimizer
 from hpcpar.data.catalog import open_splits
@@ -26,7 +28,8 @@ _SGD_RATE = 0.01  # torch's own default barely trains
 
 def open_data(experiment: Experiment) -> dict[str, Split]:
     imports.enter(experiment.workdir)
-    return open_splits(experiment.data, experiment.seed, catalog.takes_only_rgb(experiment.model.name))
+    data, model = experiment.data, experiment.model.name
+    return open_splits(data, experiment.seed, catalog.takes_only_rgb(model), samples_neighbours(data, model))
 
 
 def build_model(experiment: Experiment, train: Split, example: Any, dtype: torch.dtype) -> nn.Module:
@@ -35,9 +38,9 @@ def build_model(experiment: Experiment, train: Split, example: Any, dtype: torch
     if imports.is_import_path(name):
         factory = imports.resolve(name, "model")
     else:
-        if not isinstance(example, torch.Tensor):
-            raise InputError("A built-in model takes one tensor as its input. Name a model of your own.", "model.name")
-        factory, fitted = catalog.look_up(name, tuple(example.shape[1:]))
+        factory, fitted = catalog.look_up(name, example)
+        if "hops" in fitted and "hops" in arguments:
+            raise InputError("There is a layer for each entry of data.args.fanout. Change that.", "model.args.hops")
         if not arguments.get("weights"):  # pretrained weights fix every size
             arguments = {**fitted, **arguments}
             if "num_classes" not in arguments:
@@ -49,7 +52,7 @@ def build_model(experiment: Experiment, train: Split, example: Any, dtype: torch
         raise InputError(f"{name} returned a {type(model).__name__}. Return a torch.nn.Module.", "model.name")
     if any(map(nn.parameter.is_lazy, model.parameters())):
         with torch.no_grad():
-            model.eval()(example.float() if example.is_floating_point() else example)
+            model.eval()(tree_map_only(torch.Tensor, lambda t: t.float() if t.is_floating_point() else t, example))
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise InputError(f"{name} has no parameters to train.", "model.name")
     return model.double() if dtype == torch.float64 else model.float()
