@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
+from hpcpar.config.data import samples_neighbours
 from hpcpar.config.errors import Problem
 from hpcpar.config.experiment import Experiment
 from hpcpar.config.imports import is_import_path
@@ -21,6 +22,8 @@ def beyond_torch(experiment: Experiment) -> str | None:
         return "the stages have different grids"
     if parallel.dbs and parallel.replicas > 1:
         return "DBS changes the size of micro-batches"
+    if samples_neighbours(experiment.data, experiment.model.name):
+        return "sampled neighbourhoods differ in size"
     if parallel.pipeline.fixed_shapes is False:
         return "fixed_shapes is false"
     return None

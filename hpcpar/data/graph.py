@@ -44,7 +44,6 @@ class Nodes(Source):
         self._nodes = nodes
         self._fanout = fanout
         self._seed = seed
-        self.uniform = not fanout
 
     def __len__(self) -> int:
         return len(self._nodes)

@@ -22,7 +22,6 @@ class Source(ABC):
     # What `normalize: true` means: a mean and a standard deviation for each channel. None if it means nothing to do.
     statistics: tuple[list[float], list[float]] | None = None
     extent: tuple[int, ...] | None = None  # the size of every image, in a source that can read regions
-    uniform: bool = True  # whether every batch of one size has the same shapes
     ignores_labels: bool = False  # whether some labels may be IGNORED
 
     @abstractmethod

@@ -60,7 +60,7 @@ class _Composer:
             components.build_criterion(experiment.loss),
             self.precision,
             targets,
-            trusted_labels=experiment.data.name not in (None, "hdf5"),
+            trusted_labels=not any(split.source.ignores_labels for split in self.splits.values()),
             tiles=math.prod(self.layout.grids[self.layout.scoring_stage]),
         )
 

@@ -103,7 +103,7 @@ def test_the_login_node_knows_whether_shapes_will_change(args, model, sampled):
     write()
     data = Data(name="graph", root="graph.npz", args=args)
     assert samples_neighbours(data, model) == sampled
-    assert open_splits(data, 0, False, sampled)["train"].source.uniform != sampled
+    assert isinstance(open_splits(data, 0, False, sampled)["train"].example()[0], tuple) == sampled
 
 
 class MakesAFolder:

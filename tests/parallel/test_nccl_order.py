@@ -11,6 +11,7 @@ from collections import Counter
 
 import pytest
 import torch.distributed as dist
+from torch.distributed.pipelining import schedules
 
 from hpcpar.config.layout import Layout
 from hpcpar.training.compose import compose
@@ -38,7 +39,7 @@ def _record(world, experiment):
 
         return recording
 
-    def batch(operations, start=dist.batch_isend_irecv):
+    def note(operations):
         entries = []
         for op in operations:
             sending, host = op.op is dist.isend, name(op.group) == "host"
@@ -48,10 +49,20 @@ def _record(world, experiment):
                 (numbered(sending, name(op.group), ends, op.tag if host else 0), op.tensor.nbytes, waits_for)
             )
         log.append(entries)
+
+    def batch(operations, start=dist.batch_isend_irecv):
+        note(operations)
+        return start(operations)
+
+    def batch_in_torch(operations, desc=None, start=schedules._batch_p2p):
+        if len({op.op for op in operations}) == 1:  # it posts these one by one, and only mixed ones as a batch
+            for op in operations:
+                note([op])
         return start(operations)
 
     dist.all_reduce, dist.broadcast = collective(dist.all_reduce, 0), collective(dist.broadcast, 0)
     dist.all_gather, dist.batch_isend_irecv = collective(dist.all_gather, 1), batch
+    schedules._batch_p2p = batch_in_torch
     compose(experiment, world, lambda *_, **__: None).run()
     return log
 
@@ -79,6 +90,25 @@ def test_the_replay_finds_two_ranks_that_both_send_first():
 
 MORE = {
     "1f1b": {"parallel.pipeline": {"stages": 4, "microbatches": 8}},
+    "1f1b, ours": {"parallel.pipeline": {"stages": 4, "microbatches": 8, "fixed_shapes": False}},
+    **{
+        name: {
+            "parallel.spatial.grid": "2x1",
+            "parallel.pipeline": {"stages": stages, "microbatches": 8, "schedule": name},
+        }
+        for name, stages in {
+            "interleaved_1f1b": 3,
+            "looped_bfs": 2,
+            "zero_bubble": 2,
+            "zbv": 3,
+            "dualpipe_v": 2,
+        }.items()
+    },
+    "synchronised": {
+        "parallel": {"replicas": 2, "pipeline": {"stages": 2, "microbatches": 4, "schedule": "gems"}},
+        "train.sync_batchnorm": True,
+        "train.clip_grad_norm": 1,
+    },
     "dbs": {"parallel": {"replicas": 2, "dbs": {"every": 1}, "pipeline": {"stages": 2, "microbatches": 2}}},
     "dense": {
         "model.name": "lab:dense",

@@ -298,3 +298,99 @@ def with_helpers(folder):
     threading.Thread(target=threading.Event().wait).start()
     Path(folder, f"{subprocess.Popen(['sleep', os.environ['NAP']]).pid}.pid").touch()
     return Images()
+
+
+class Woven(nn.Module):
+    """A long skip, the input used again, a table that is born on one side of a cut, and a weight used three times."""
+
+    def __init__(self):
+        super().__init__()
+        self.a, self.b, self.c, self.d = (nn.Conv2d(inputs, 4, 3, padding=1) for inputs in (3, 4, 3, 4))
+        self.norm = nn.BatchNorm2d(4)
+        self.table = nn.Parameter(torch.randn(4, 1, 1))
+        self.shared = nn.Conv2d(4, 4, 1)
+        self.ignored, self.head = nn.Conv2d(4, 4, 1), nn.Linear(4, 4)
+
+    def forward(self, image):
+        skip = self.shared(self.a(image).tanh())
+        x = self.norm(self.b(skip)).relu_()
+        table, extra = self.table.tanh(), self.ignored(x)
+        x = self.shared(self.shared(self.c(image) + x).tanh())
+        x = self.d(x * table + extra.detach()) + skip
+        return self.head(x.mean((2, 3)))
+
+
+def frozen_stem():
+    model = small()
+    model[:2].requires_grad_(False)
+    return model
+
+
+def deep(layers=12, width=96):
+    convolutions = [layer for _ in range(layers) for layer in (nn.Conv2d(width, width, 3, padding=1), nn.Tanh())]
+    return nn.Sequential(
+        nn.Conv2d(3, width, 1), *convolutions, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(width, 4)
+    )
+
+
+def spectrally_normed():
+    """Its forward pass reads a buffer that it also changes."""
+    model = with_dropout()
+    nn.utils.parametrizations.spectral_norm(model[6])
+    return model
+
+
+class Growing(nn.Module):
+    """What crosses a cut after it changes shape in its fifth call."""
+
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return x[..., 1:, :] if self.calls < 5 else x
+
+
+def growing():
+    model = small()
+    model[2] = Growing()
+    return model
+
+
+class Ragged(Images):
+    """Every third pair of images is smaller."""
+
+    def __getitem__(self, index):
+        image, label = super().__getitem__(index)
+        return image[:, : 12 if index // 2 % 3 == 2 else None], label
+
+
+class _Choice(nn.Module):
+    def forward(self, x):
+        return x if x.sum() > 0 else -x
+
+
+class Choosy(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.choice, self.body = _Choice(), small()
+
+    def forward(self, x):
+        return self.body(self.choice(x))
+
+
+class _UpsideDown(Growing):
+    def forward(self, x):
+        self.calls += 1
+        if self.calls == 3:
+            raise ValueError("the slide is upside down")
+        return x
+
+
+def sabotaged():
+    model = small()
+    model[5] = _UpsideDown()
+    return model
+
+
+def late_spectral():
+    return nn.Sequential(nn.Conv2d(3, 3, 1), nn.Conv2d(3, 3, 3), *spectral()[:2], nn.Conv2d(3, 3, 1), *spectral()[2:])

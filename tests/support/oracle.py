@@ -1,7 +1,7 @@
 """Training in plain PyTorch, in one process. Nothing here comes from hpcpar."""
 
 import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 import torchvision
@@ -16,6 +16,7 @@ class Outcome:
     losses: list = field(default_factory=list)  # of each step
     val_loss: float = 0.0  # after the last epoch
     val_accuracy: float = 0.0
+    gradients: list = field(default_factory=list)  # of each step, as one vector, before clipping
 
 
 def _build(component, *args, **extra):
@@ -38,11 +39,13 @@ def _optimizer(settings, model):
     return kind(model.parameters(), lr=chosen["lr"], **chosen.get("args", {}))
 
 
-def _step(model, optimizer, images, labels, criterion, microbatch):
+def _step(model, optimizer, images, labels, criterion, microbatch, before_step=None):
     """The loss is that of the whole batch; only BatchNorm can tell that it ran in micro-batches."""
     optimizer.zero_grad()
     loss = criterion(torch.cat([model(part.clone()) for part in images.split(microbatch)]), labels)
     loss.backward()
+    if before_step:
+        before_step()
     optimizer.step()
     return loss.item()
 
@@ -60,10 +63,19 @@ def _validate(settings, model, criterion, losses):
 def train(settings, criterion=F.cross_entropy, microbatch=None, model=None):
     model, data = model or build_model(settings), _build(settings["data"]["train"])
     optimizer, batch, losses = _optimizer(settings, model), settings["train"]["batch_size"], []
+    gradients = []
+
+    def note_and_clip():
+        gradients.append(
+            torch.cat([(p * 0 if p.grad is None else p.grad).detach().flatten() for p in model.parameters()])
+        )
+        if most := settings["train"].get("clip_grad_norm"):
+            torch.nn.utils.clip_grad_norm_(model.parameters(), most)
+
     for _ in range(settings["train"]["epochs"]):
         for images, labels in zip(data.images.split(batch), data.labels.split(batch), strict=True):
-            losses.append(_step(model, optimizer, images, labels, criterion, microbatch or batch))
-    return _validate(settings, model, criterion, losses)
+            losses.append(_step(model, optimizer, images, labels, criterion, microbatch or batch, note_and_clip))
+    return replace(_validate(settings, model, criterion, losses), gradients=gradients)
 
 
 def simulate_averaging(settings, microbatch=None):
@@ -103,3 +115,6 @@ def assert_same(weights, tables, expected, tolerance=1e-9):
     found = [*tables["steps"]["loss"], tables["epochs"]["val_loss"][-1], tables["epochs"]["val_accuracy"][-1]]
     wanted = [*expected.losses, expected.val_loss, expected.val_accuracy]
     torch.testing.assert_close(list(map(float, found)), wanted, rtol=tolerance, atol=tolerance, equal_nan=True)
+    if expected.gradients:
+        norms = [float(gradient.norm()) for gradient in expected.gradients]
+        torch.testing.assert_close(tables["steps"]["grad_norm"], norms, rtol=tolerance, atol=tolerance)
