@@ -1,29 +1,74 @@
-"""The planner's cut against every other on two ranks, and how long it takes to plan a large job."""
+"""The planner's cut against every other on two ranks, and how long it takes to plan a large job.
 
+Neighbouring cuts differ by less than a shared machine's speed drifts in a minute. So the same two processes hold a
+trainer for each cut, and these take a few steps each in turn.
+"""
+
+import itertools
 import json
+import os
 import statistics
+import tempfile
 import time
 
-import numpy as np
-from running import changing, run, spread
+os.environ.update(THP_MEM_ALLOC_ENABLE="1", OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")  # as a rank has them
 
+import numpy as np
+import torch
+from running import spread
+
+from hpcpar.config.experiment import Experiment
 from hpcpar.parallel.pipeline.solver import Hardware, Load, solve
+from hpcpar.runtime.clock import Clock
+from hpcpar.runtime.device import Binding
+from hpcpar.runtime.world import World
+from hpcpar.training.compose import compose
+from hpcpar.training.objective import Tally
 
 EXPERIMENT = {
+    "name": "planner",
     "model": "resnet18",
-    "data": {"name": "synthetic", "size": 64, "limit": 320, "eval_limit": 2},
+    "data": {"name": "synthetic", "size": 64, "limit": 3200},
     "optimizer": "adam",
     "train": {"epochs": 1, "batch_size": 32},
     "parallel": {"pipeline": {"stages": 2, "microbatches": 4}},
 }
-FINALISTS = ROUNDS = 3
+PLANS, ROUNDS, STEPS = 5, 9, 2
 
 
-def speed(**pipeline):
-    attributes, tables = run(
-        EXPERIMENT, changing({f"parallel.pipeline.{key}": value for key, value in pipeline.items()})
-    )
-    return tables["epochs"]["median_samples_per_second"][0], json.loads(attributes["plan"])
+def compare(rank, folder):
+    binding = Binding(torch.device("cpu"))
+    world = World(torch.distributed.FileStore(f"{folder}/store", 2), rank, 2, binding, Clock(binding.device))
+    world.renumber = lambda _: None  # it would end the other trainers' groups, and these two ranks are alike
+
+    def build(**pipeline):
+        sent = {}
+        experiment = Experiment(**EXPERIMENT).changed(
+            {f"parallel.pipeline.{key}": value for key, value in pipeline.items()}
+        )
+        trainer = compose(experiment, world, lambda _, values=(), **__: sent.update(values))
+        return trainer, trainer.feed.portions("train", 0), json.loads(world.tell(sent.get("plan")))
+
+    def seconds(trainer, portions, _):
+        world.everyone.wait_for_all(world.device)
+        started = time.perf_counter()
+        for portion in itertools.islice(portions, STEPS):
+            trainer.train_step(0, portion, Tally())
+        world.everyone.wait_for_all(world.device)
+        return time.perf_counter() - started
+
+    plans = [build()[2] for _ in range(PLANS)]
+    cuts = [layer["name"] for layer in plans[0]["measurements"]["layers"][1:]]
+    planned = [plan["cuts"][0] for plan in plans]
+    cases = {cut: build(split=[cut]) for cut in cuts}
+    cases[f"{planned[0]}, on our executor"] = build(split=planned[:1], fixed_shapes=False)
+    rounds = [{name: seconds(*case) for name, case in cases.items()} for _ in range(ROUNDS + 1)][1:]
+    if rank == 0:
+        medians = {name: statistics.median(each[name] for each in rounds) for name in cases}
+        best = min(medians[cut] for cut in cuts)
+        print("Of the best cut's speed:", ", ".join(f"{name} {best / median:.2f}" for name, median in medians.items()))
+        print(f"Planned ({', '.join(planned)}): {spread([best / medians[cut] for cut in planned])}")
+    world.close()
 
 
 def solving_seconds(layers=1000, ranks=64):
@@ -37,18 +82,7 @@ def solving_seconds(layers=1000, ranks=64):
     return time.perf_counter() - started
 
 
-print(f"Solving for 1,000 layers on 64 ranks: {spread([solving_seconds() for _ in range(ROUNDS)])} s", flush=True)
-cuts = [layer["name"] for layer in speed()[1]["measurements"]["layers"][1:]]
-first = {cut: speed(split=[cut])[0] for cut in cuts}
-print("Images a second:", ", ".join(f"{cut} {value:.0f}" for cut, value in first.items()), flush=True)
-
-# One run of each would flatter the luckiest cut, so the fastest few run again, in turn with the planner.
-cases = {cut: {"split": [cut]} for cut in sorted(cuts, key=first.get)[-FINALISTS:]}
-cases |= {"planned": {}, "even": {"split": "even"}, "planned, on our executor": {"fixed_shapes": False}}
-rounds = [{name: speed(**pipeline) for name, pipeline in cases.items()} for _ in range(ROUNDS)]
-best = max(list(cases)[:FINALISTS], key=lambda cut: statistics.median(each[cut][0] for each in rounds))
-for name in cases:
-    chosen = ", ".join(each[name][1]["cuts"][0] for each in rounds)
-    print(
-        f"{name}: {spread([each[name][0] / each[best][0] for each in rounds])} of the speed of {best}; cut at {chosen}"
-    )
+if __name__ == "__main__":
+    print(f"Solving for 1,000 layers on 64 ranks: {spread([solving_seconds() for _ in range(3)])} s", flush=True)
+    with tempfile.TemporaryDirectory() as folder:
+        torch.multiprocessing.spawn(compare, (folder,), nprocs=2)

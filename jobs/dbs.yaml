@@ -6,5 +6,5 @@ optimizer: {name: sgd, lr: 0.02, args: {momentum: 0.9}}
 train: {epochs: 3, batch_size: 128}
 parallel:
   replicas: 2
-  dbs: {every: 10}
+  dbs: {every: 5}
 faults: {slowdown: {1: 3}}

@@ -37,15 +37,18 @@ def _layout(experiment: Experiment) -> Iterator[Problem]:
         yield Problem("DBS sums gradients, and averaging does not. Keep dbs or averaging.", "parallel.averaging")
     if Layout.of(parallel).size > MAX_RANKS:
         yield Problem(f"This needs more than {MAX_RANKS:,} ranks. Use fewer replicas, stages or tiles.", "parallel")
-    for replica in experiment.faults.slowdown:
-        if replica >= parallel.replicas:
-            yield Problem(
-                f"There is no replica {replica}. Name one from 0 to {parallel.replicas - 1}.",
-                f"faults.slowdown.{replica}",
-            )
-    for rank in experiment.faults.rank_slowdown:
-        if rank >= (size := Layout.of(parallel).size):
-            yield Problem(f"There is no rank {rank}. Name one from 0 to {size - 1}.", f"faults.rank_slowdown.{rank}")
+    yield from experiment.faults.problems(parallel.replicas, Layout.of(parallel).size)
+    if (averaging := parallel.averaging) and parallel.replicas == 1 and (averaging.outer or averaging.reset_momentum):
+        yield Problem(
+            "One replica has no rounds. Use at least 2, or remove outer and reset_momentum.", "parallel.replicas"
+        )
+    batch = experiment.train.batch_size
+    if parallel.dbs and (most := parallel.dbs.max_share) and most * parallel.replicas < batch:
+        yield Problem(
+            f"{parallel.replicas} shares of {most} do not add up to a batch of {batch}. "
+            f"Use at least {-(-batch // parallel.replicas)}.",
+            "parallel.dbs.max_share",
+        )
     if parallel.needs_mpi and experiment.train.sync_batchnorm:
         yield Problem(
             "Averaging replicas train alone, so they cannot share statistics at every layer. Remove one of the two.",

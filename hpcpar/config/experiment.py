@@ -12,6 +12,7 @@ from pydantic import Field, PlainSerializer, PlainValidator
 from hpcpar.config import datasets
 from hpcpar.config.component import Component
 from hpcpar.config.data import Data
+from hpcpar.config.faults import Faults
 from hpcpar.config.reader import Document, interpret, read_document
 from hpcpar.config.schedules import SCHEDULES
 from hpcpar.config.schema import Section, validate
@@ -20,6 +21,7 @@ from hpcpar.config.values import (
     CountOrAuto,
     Duration,
     Every,
+    EveryOrTime,
     GpuShare,
     Grids,
     Line,
@@ -41,11 +43,18 @@ class Loss(Component):
     name: str = "cross_entropy"
 
 
+class LrSchedule(Component):
+    built_in = ("one_cycle", "cosine", "step")
+
+    unit: Annotated[str, one_of("step", "epoch")] | None = None  # what one step of the user's own stands for
+
+
 class Optimizer(Component):
     built_in = ("sgd", "adam", "adamw")
 
     name: str = "sgd"
     lr: Annotated[float, Field(ge=0)] | None = None
+    lr_schedule: LrSchedule | None = None
 
 
 class Train(Section):
@@ -103,11 +112,22 @@ class Pipeline(Section):
 
 
 class Dbs(Section):
-    every: Every = 10
+    every: Every = 5
+    max_share: Count | None = None
+    weights: Annotated[str, one_of("samples", "equal")] = "samples"
+
+
+class Outer(Section):
+    lr: Positive = 0.7
+    momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
+    nesterov: bool = True
 
 
 class Averaging(Section):
-    every: Every = "epoch"
+    every: EveryOrTime = "epoch"
+    warmup: Whole = 0
+    outer: Outer | None = None
+    reset_momentum: bool = False
 
 
 class Parallel(Section):
@@ -122,17 +142,10 @@ class Parallel(Section):
         return self.averaging is not None and self.replicas > 1
 
 
-class Faults(Section):
-    slowdown: dict[Whole, Annotated[float, Field(ge=1)]] = Field(default_factory=dict)
-    rank_slowdown: dict[Whole, Annotated[float, Field(ge=1)]] = Field(default_factory=dict)
-
-    def factor(self, replica: int, rank: int) -> float:
-        return self.slowdown.get(replica, 1.0) * self.rank_slowdown.get(rank, 1.0)
-
-
 class Resources(Section):
     time: Duration = timedelta(hours=1)
     gpus_per_rank: GpuShare | None = None
+    gpu_map: Annotated[list[Whole], Field(min_length=1)] | None = None
     cpus_per_rank: Count | None = None
 
 

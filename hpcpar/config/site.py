@@ -48,6 +48,7 @@ class Site(Section):
     cpus_per_node: Count | None = None
     launcher: Annotated[Line, AfterValidator(_command)] = "srun"
     mpi: Line | None = None
+    gpu_aware_mpi: bool = False
     directives: Annotated[list[Annotated[Line, AfterValidator(_directive)]], one_or_more] = Field(default_factory=list)
     setup: Annotated[list[str], one_or_more] = Field(default_factory=list)
     env: dict[Annotated[str, AfterValidator(_variable)], str] = Field(default_factory=dict)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 import re
@@ -94,6 +95,20 @@ def _every(value: Any) -> int | Literal["epoch"]:
     return int(word)
 
 
+def _every_or_time(value: Any) -> int | Literal["epoch"] | timedelta:
+    """A bare number counts steps here, not minutes."""
+    with contextlib.suppress(ValueError):
+        return _every(value)
+    if not str(value).strip().isdecimal():
+        with contextlib.suppress(ValueError):
+            return parse_duration(value)
+    raise ValueError(f"Expected a number of steps, the word epoch, or a time such as 30s, but got {value!r}.")
+
+
+def _in_seconds(every: Any) -> Any:
+    return f"{every.total_seconds():f}".rstrip("0").rstrip(".") + "s" if isinstance(every, timedelta) else every
+
+
 def _count_or_auto(value: Any) -> int | Literal["auto"]:
     word = str(_whole(value)).strip().lower()
     if word == "auto":
@@ -156,6 +171,9 @@ Duration = Annotated[timedelta, PlainValidator(parse_duration), PlainSerializer(
 Grids = Annotated[tuple[int, ...] | list[tuple[int, ...]], PlainValidator(_grids), PlainSerializer(crossed)]
 Size = Annotated[tuple[int, ...], PlainValidator(_size), PlainSerializer(crossed)]
 Every = Annotated[int | Literal["epoch"], PlainValidator(_every), PlainSerializer(lambda every: every)]
+EveryOrTime = Annotated[
+    int | Literal["epoch"] | timedelta, PlainValidator(_every_or_time), PlainSerializer(_in_seconds)
+]
 CountOrAuto = Annotated[int | Literal["auto"], PlainValidator(_count_or_auto), PlainSerializer(lambda count: count)]
 GpuShare = Annotated[float, PlainValidator(_gpu_share)]
 Location = Annotated[Path, BeforeValidator(_path), PlainSerializer(lambda path: str(path).replace("$", "$$"))]

@@ -33,7 +33,6 @@ def shrink(job: Job, size: list[int] | None, most_samples: int = 8) -> tuple[Job
     most = most_samples * parallel.pipeline.local_replicas
     samples = min(math.ceil(experiment.train.batch_size / (parallel.replicas * microbatches)), most)
     batch = min(replicas * microbatches * samples, experiment.train.batch_size)
-    ranks = replicas * Layout.of(parallel).replica_size
     changes: dict[str, Any] = {
         "train.epochs": 1,
         "train.batch_size": batch,
@@ -42,10 +41,14 @@ def shrink(job: Job, size: list[int] | None, most_samples: int = 8) -> tuple[Job
         "data.eval_limit": batch,
         "data.workers": min(experiment.data.workers, 1),
         "parallel.replicas": replicas,
-        "faults.slowdown": {key: factor for key, factor in experiment.faults.slowdown.items() if key < replicas},
-        "faults.rank_slowdown": {key: factor for key, factor in experiment.faults.rank_slowdown.items() if key < ranks},
+        "faults": {},
+        "resources.gpu_map": None,
         "resources.gpus_per_rank": 0,
     }
+    if parallel.dbs and replicas < parallel.replicas:
+        changes["parallel.dbs.max_share"] = None
+    if replicas == 1:
+        changes["parallel.averaging"] = None
     cuts = []
     if replicas < parallel.replicas:
         cuts.append(f"replicas from {parallel.replicas} to {replicas}")

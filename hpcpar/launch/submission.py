@@ -75,7 +75,9 @@ def _get_ready(job: Job, check: bool, display: Display) -> None:
             find_mpirun(job.site)
         fetch_missing(job.experiment.data, display.say)
         if check:
-            preflight.check(job, display.say)
+            warnings = preflight.check(job, display.say)["warnings"]
+            for warning in [] if job.site.is_local else warnings:  # a job repeats them when it starts
+                display.say(f"Warning: {warning}")
 
 
 def _conclude(history: History, run: RunDirectory, display: Display) -> bool:

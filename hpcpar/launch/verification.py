@@ -18,7 +18,6 @@ _SAME_MATHS: dict[str, Any] = {
     "train.precision": "fp64",
     "parallel.dbs": None,
     "parallel.averaging": None,
-    "faults": {},
 }
 
 

@@ -12,22 +12,23 @@ from hpcpar.results.tables import Row
 
 
 class Collator:
-    """Holds back the parts of each step or epoch until all of them are there."""
+    """Holds back the parts of each step or epoch until all of them are there, and all of those before it."""
 
-    def __init__(self, key: str, parts: int) -> None:
+    def __init__(self, key: str, parts: int, first: int = 0) -> None:
         self._key = key
         self._parts = parts
+        self._next = first
         self._waiting: dict[int, dict[int, Row]] = defaultdict(dict)
 
     def add(self, rank: int, rows: list[Row]) -> list[list[Row]]:
-        """Return the sets of parts that these rows complete, each in the order of ranks."""
-        complete = []
+        """Return the sets of parts that are now due, each in the order of ranks. A row may name another `sender`."""
         for row in rows:
-            parts = self._waiting[row[self._key]]
-            parts[rank] = row
-            if len(parts) == self._parts:
-                complete.append([parts[sender] for sender in sorted(parts)])
-                del self._waiting[row[self._key]]
+            self._waiting[row[self._key]][row.pop("sender", rank)] = row
+        complete = []
+        while len(self._waiting.get(self._next, ())) == self._parts:
+            parts = self._waiting.pop(self._next)
+            complete.append([parts[sender] for sender in sorted(parts)])
+            self._next += 1
         return complete
 
 

@@ -25,6 +25,7 @@ _EPOCH_COLUMNS = {
     "train_accuracy": ("train acc", "{:.2%}"),
     "val_loss": ("val loss", "{:.4f}"),
     "val_accuracy": ("val acc", "{:.2%}"),
+    "val_perplexity": ("val ppl", "{:,.1f}"),
     "seconds": ("seconds", "{:.1f}"),
     "samples_per_second": ("samples/s", "{:,.2f}"),
     "median_samples_per_second": ("median", "{:,.2f}"),
@@ -74,6 +75,8 @@ class Display:
         if not self._announced:
             self._announced, self._last_line = True, time.monotonic()
             self.say(attributes["setup"])
+            for warning in attributes["warnings"].splitlines():
+                self.say(f"Warning: {warning}")
         for row in history.rows("epochs", self._epochs):
             self._epochs += 1
             self._last_line = time.monotonic()

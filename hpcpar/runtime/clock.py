@@ -27,7 +27,8 @@ class Clock:
         self._transferred = 0.0
         self._section: Section | None = None
         self._since = self._now()
-        self._unread: deque[tuple[Section, Any, Any]] = deque()
+        self._unread: deque[tuple[Section | None, Any, Any]] = deque()  # a lap has no section
+        self._laps: list[float] = []
 
     @contextmanager
     def section(self, section: Section) -> Iterator[None]:
@@ -57,6 +58,18 @@ class Clock:
         moving = min(waiting := totals.pop("waiting"), self._transferred)
         return {**totals, "comm": totals["comm"] + moving, "idle": totals["idle"] + waiting - moving}
 
+    def lap(self) -> None:
+        """Note the time that has been spent in work so far, without waiting for a GPU."""
+        self._enter(self._section)
+        self._unread.append((None, self._since, self._since))
+        self._read_events()
+
+    def take_laps(self) -> list[float]:
+        """What `lap` has noted since the last call: seconds of `compute` and `data`, which leaves waiting out."""
+        self.seconds()
+        laps, self._laps = self._laps, []
+        return laps
+
     def transferred(self, seconds: float) -> None:
         """Count so much of the time spent `waiting` as `comm`."""
         self._transferred += seconds
@@ -83,6 +96,9 @@ class Clock:
         self._section, self._since = section, now
 
     def _read_events(self) -> None:
-        while self._unread and self._unread[0][2].query():
+        while self._unread and (not self._on_gpu or self._unread[0][2].query()):
             section, start, end = self._unread.popleft()
-            self._seconds[section] += start.elapsed_time(end) / 1000
+            if section:
+                self._seconds[section] += start.elapsed_time(end) / 1000
+            else:
+                self._laps.append(self._seconds["compute"] + self._seconds["data"])

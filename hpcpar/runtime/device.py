@@ -19,6 +19,7 @@ class Binding:
     gpu: Gpu | None = None  # the one that the rank was mapped to, even if it trains on the CPU
     shared: bool = False  # whether other ranks are meant to use the same GPU
     hardware: str = ""  # tells GPUs apart whatever the masks call them
+    gpu_aware_mpi: bool = False
 
     @property
     def backend(self) -> str:
@@ -34,7 +35,7 @@ def bind(wanted: str, placement: Placement, local_rank: int) -> Binding:
     visible = visible_gpus(os.environ)
     if wanted == "cpu":
         mapped = visible and not placement.local
-        return Binding(cpu, choose_gpu(visible or [], local_rank, ranks_per_gpu) if mapped else None)
+        return Binding(cpu, choose_gpu(visible or [], local_rank, ranks_per_gpu, placement.gpu_map) if mapped else None)
 
     if torch.version.hip:
         unstack_rocm_masks(os.environ)
@@ -44,13 +45,15 @@ def bind(wanted: str, placement: Placement, local_rank: int) -> Binding:
         raise RunError(_unusable(visible))
     count = torch.cuda.device_count()
     if placement.local:
-        ranks_per_gpu = max(ranks_per_gpu, math.ceil(placement.ranks / count))
-    gpu = choose_gpu((visible or [str(index) for index in range(count)])[:count], local_rank, ranks_per_gpu)
+        ranks_per_gpu = max(ranks_per_gpu, math.ceil(placement.ranks / len(set(placement.gpu_map or range(count)))))
+    gpu = choose_gpu(
+        (visible or [str(index) for index in range(count)])[:count], local_rank, ranks_per_gpu, placement.gpu_map
+    )
     device = torch.device("cuda", gpu.index)
     torch.cuda.set_device(device)
     # The slices of a MIG device can share its UUID.
     hardware = gpu.name if gpu.name.startswith("MIG-") else str(torch.cuda.get_device_properties(device).uuid)
-    return Binding(device, gpu, ranks_per_gpu > 1, hardware)
+    return Binding(device, gpu, ranks_per_gpu > 1, hardware, placement.gpu_aware_mpi)
 
 
 def _unusable(visible: list[str] | None) -> str:

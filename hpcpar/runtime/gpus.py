@@ -29,9 +29,9 @@ def visible_gpus(environment: Mapping[str, str]) -> list[str] | None:
     return None
 
 
-def choose_gpu(visible: list[str], local_rank: int, ranks_per_gpu: int) -> Gpu:
-    """A rank that sees one GPU was bound to it by the launcher. One that sees several counts along them."""
-    index = 0 if len(visible) == 1 else local_rank // ranks_per_gpu
+def choose_gpu(visible: list[str], local_rank: int, ranks_per_gpu: int, gpu_map: list[int] | None = None) -> Gpu:
+    """Without a map, a rank that sees one GPU was bound to it by the launcher. Otherwise it counts along them."""
+    index = gpu_map[local_rank % len(gpu_map)] if gpu_map else 0 if len(visible) == 1 else local_rank // ranks_per_gpu
     if index >= len(visible):
         raise RunError(
             f"Rank {local_rank} of this node needs GPU number {index}, but sees only {len(visible)}. "

@@ -59,7 +59,7 @@ class World:
         self.device = binding.device
         self.clock = clock
         self.mpi = mpi
-        self._store = store
+        self.store = store
         self._join(rank, size)
         self._require_own_gpus()
 
@@ -67,26 +67,26 @@ class World:
         """Take another place in the layout. All ranks do so together, and all their groups end."""
         size = self.everyone.size
         self.close()
-        self._store = dist.PrefixStore("renumbered", self._store)
+        self.store = dist.PrefixStore("renumbered", self.store)
         self._join(rank, size)
 
     def _join(self, rank: int, size: int) -> None:
-        dist.init_process_group("gloo", store=self._store, rank=rank, world_size=size, timeout=_PATIENCE)
+        dist.init_process_group("gloo", store=self.store, rank=rank, world_size=size, timeout=_PATIENCE)
         self.rank = rank
         self.everyone = Group(range(size), rank, dist.group.WORLD if size > 1 else None, self.clock)
-        self._handles: dict[frozenset[int], Any] = {}
+        self._handles: dict[str, dict[frozenset[int], Any]] = {}
 
-    def split(self, partition: Iterable[Sequence[int]]) -> Group:
+    def split(self, partition: Iterable[Sequence[int]], on_host: bool = False) -> Group:
         """Make groups and return this rank's, or one of it alone. Every rank must ask for the same groups."""
+        backend = "gloo" if on_host else self.binding.backend
+        handles = self._handles.setdefault(backend, {})
         mine: tuple[int, ...] = (self.rank,)
         for ranks in map(tuple, partition):
-            if len(ranks) > 1 and frozenset(ranks) not in self._handles:
-                self._handles[frozenset(ranks)] = dist.new_group(
-                    sorted(ranks), timeout=_PATIENCE, backend=self.binding.backend
-                )
+            if len(ranks) > 1 and frozenset(ranks) not in handles:
+                handles[frozenset(ranks)] = dist.new_group(sorted(ranks), timeout=_PATIENCE, backend=backend)
             if self.rank in ranks:
                 mine = ranks
-        group = Group(mine, self.rank, self._handles.get(frozenset(mine)), self.clock)
+        group = Group(mine, self.rank, handles.get(frozenset(mine)), self.clock)
         # NCCL needs every rank of a group in its first operation, which a halo exchange would not give it.
         group.wait_for_all(self.device)
         return group

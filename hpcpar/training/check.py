@@ -31,6 +31,7 @@ from hpcpar.training.feed import tile_region
 from hpcpar.training.objective import Objective, Tally
 from hpcpar.training.planning import candidate_cuts, choose
 from hpcpar.training.precision import Precision
+from hpcpar.training.rates import Rates
 from hpcpar.training.stages import Division
 
 _META = torch.device("meta")
@@ -52,8 +53,8 @@ def _building(key: str) -> Iterator[None]:
         raise CrashError(key) from error
 
 
-def check(experiment: Experiment, shrink: bool = False) -> tuple[int, ...] | None:
-    """Raise what is wrong. With `shrink`, return a smaller image size that the model accepts, if there is one."""
+def check(experiment: Experiment, shrink: bool = False) -> dict[str, Any]:
+    """Raise what is wrong, and return `warnings`. With `shrink`, also a smaller image `size` that the model accepts."""
     precision = Precision(experiment.train.precision, _META)
     with _building("data"):
         splits = components.open_data(experiment)
@@ -63,9 +64,12 @@ def check(experiment: Experiment, shrink: bool = False) -> tuple[int, ...] | Non
     with _building("loss"):
         components.build_criterion(experiment.loss)
     with _building("optimizer"):
-        components.build_optimizer(experiment.optimizer, list(model.parameters()), fusable=False)
+        optimizer = components.build_optimizer(experiment.optimizer, list(model.parameters()), fusable=False)
+        steps = -(-len(splits["train"]) // experiment.train.batch_size)
+        Rates(experiment.optimizer.lr_schedule, optimizer, experiment.train.epochs, steps)
     _check_layout(experiment, model, precision.place(inputs), precision.place(targets))
-    return _small_size(experiment, splits["train"], inputs, precision) if shrink else None
+    size = _small_size(experiment, splits["train"], inputs, precision) if shrink else None
+    return {"size": size, "warnings": surveying.warnings(experiment, model)}
 
 
 def _check_layout(experiment: Experiment, model: nn.Module, inputs: Any, targets: Any) -> None:

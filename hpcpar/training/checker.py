@@ -22,7 +22,7 @@ def main(question: str, answer: str, *flags: str) -> None:
 
     findings: dict[str, Any] = {"problems": [], "size": None}
     try:
-        findings["size"] = check(read_experiment(Path(question))[0], "--shrink" in flags)
+        findings |= check(read_experiment(Path(question))[0], "--shrink" in flags)
     except InputError as error:
         findings["problems"] = [asdict(problem) for problem in error.problems]
     except CrashError as error:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -90,6 +91,17 @@ def build_criterion(loss: Loss) -> Criterion:
             "The loss has parameters, which would not train. Freeze them, or move them into the model.", "loss"
         )
     return criterion
+
+
+def resetter(optimizer: torch.optim.Optimizer) -> Callable[[], None]:
+    """A function that puts a new optimiser's state back as it is now."""
+    fresh = {parameter: copy.deepcopy(state) for parameter, state in optimizer.state.items()}
+
+    def reset() -> None:
+        optimizer.state.clear()
+        optimizer.state.update({parameter: copy.deepcopy(state) for parameter, state in fresh.items()})
+
+    return reset
 
 
 def build_optimizer(optimizer: Optimizer, parameters: list[torch.Tensor], fusable: bool) -> torch.optim.Optimizer:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from datetime import timedelta
 from functools import partial
 from typing import Any
 
@@ -15,18 +16,22 @@ from hpcpar.config.layout import Layout, Role
 from hpcpar.data.loader import Loader, Reader
 from hpcpar.parallel.replicas.averaging import Averaging
 from hpcpar.parallel.replicas.dbs import DynamicShares
+from hpcpar.parallel.replicas.mean import Mean
 from hpcpar.parallel.replicas.shares import FilledShares, Shares
 from hpcpar.parallel.replicas.sync import GradientSum, StageSum, Sync
+from hpcpar.parallel.replicas.tickets import Tickets
 from hpcpar.parallel.step import MicroBatch
 from hpcpar.runtime.world import World
 from hpcpar.training import components, surveying, tuning
 from hpcpar.training.agreement import require_same_data
+from hpcpar.training.faults import Injector, plan_faults
 from hpcpar.training.feed import Feed, Intake
 from hpcpar.training.gradients import Gradients
 from hpcpar.training.loop import Trainer
 from hpcpar.training.objective import Objective
 from hpcpar.training.planning import Plan, make_plan
 from hpcpar.training.precision import LossScale, Precision
+from hpcpar.training.rates import Rates
 from hpcpar.training.reporting import Reporter, Send
 from hpcpar.training.stages import Division, Holding, Owners
 from hpcpar.training.stepping import StepBuilder
@@ -45,10 +50,6 @@ class _Composer:
         self.world = world
         self.layout = Layout.of(experiment.parallel)
         self.precision = Precision(experiment.train.precision, world.device)
-        replicas = range(self.layout.replicas)
-        # The replicas that take each optimiser step together: all of them, or with averaging, each alone.
-        self.teams = [[replica] for replica in replicas] if experiment.parallel.averaging else [list(replicas)]
-
         self.splits = components.open_data(experiment)
         require_same_data(self.splits, self.layout, world)
         inputs, targets = self.splits["train"].example()
@@ -76,25 +77,32 @@ class _Composer:
         reader = Reader(partial(components.open_data, experiment), self.splits)
         loader = Loader(reader, experiment.data.workers if reads else 0, pin_memory=world.device.type == "cuda")
         lengths = {name: len(split) for name, split in self.splits.items()}
-        team = world.split([rank for replica in team for rank in layout.replica_ranks(replica)] for team in self.teams)
+        feed = Feed(experiment, lengths, loader, shares, intakes, world.clock)
+        optimizer = components.build_optimizer(
+            experiment.optimizer, holding.parameters(), tuning.can_fuse_optimizer(holding.model)
+        )
+        reporter = Reporter(send, world, layout, experiment.data.name == "text" and self.objective.by_labels)
+        faults, dbs = list(plan_faults(experiment, per_epoch := feed.steps("train"))), experiment.parallel.dbs
         trainer = Trainer(
             epochs=experiment.train.epochs,
             holding=holding,
-            feed=Feed(experiment, lengths, loader, shares, intakes, world.clock),
+            feed=feed,
             step=steps.build(self.in_torch),
-            sync=self._sync(holding),
+            sync=self._sync(holding, optimizer, reporter),
             shares=shares,
             objective=self.objective,
             gradients=self._gradients(holding),
-            optimizer=components.build_optimizer(
-                experiment.optimizer, holding.parameters(), tuning.can_fuse_optimizer(holding.model)
-            ),
-            loss_scale=LossScale(experiment.train.precision == "fp16", team, world.device),
-            team=team,
-            steps_alone=experiment.parallel.needs_mpi,
-            reporter=Reporter(send, world, layout),
+            optimizer=optimizer,
+            loss_scale=LossScale(experiment.train.precision == "fp16", world.device),
+            rates=Rates(experiment.optimizer.lr_schedule, optimizer, experiment.train.epochs, per_epoch),
+            equal_weights=dbs is not None and dbs.weights == "equal",
+            faults=Injector(faults, steps.roles[0].replica, per_epoch, world.clock),
+            reporter=reporter,
         )
-        trainer.reporter.describe(experiment, plan, self.channels_last, trainer.feed.steps("train"))
+        reporter.describe(
+            experiment, plan, self.channels_last, per_epoch, surveying.warnings(experiment, holding.model)
+        )
+        reporter.add_rows("faults", [fault._asdict() for fault in faults])
         steps.seed(steps.roles[0])
         return trainer
 
@@ -137,34 +145,65 @@ class _Composer:
     def _gradients(self, holding: Holding) -> Gradients:
         layout, world, train = self.layout, self.world, self.experiment.train
         own = layout.role(world.rank).replica
+        reports = own == 0 or self._by_time  # then any replica may take the first share
         counted = [
             parameter
             for part in holding.parts
-            if world.rank == layout.stage_ranks(own, part[0])[0] and (own == 0 or train.clip_grad_norm)
+            if world.rank == layout.stage_ranks(own, part[0])[0] and (reports or train.clip_grad_norm)
             for parameter in holding.parameters(part)
         ]
         replica = world.split(map(layout.replica_ranks, range(layout.replicas)))
-        distance = train.grad_distance and own == 0
+        distance = train.grad_distance and reports
         return Gradients(holding.parameters(), counted, replica, world.device, train.clip_grad_norm, distance)
 
-    def _sync(self, holding: Holding) -> Sync:
+    def _summing(self, holding: Holding, teams: list[list[int]]) -> GradientSum:
+        """Each team is the replicas that take an optimiser step together."""
         layout, world = self.layout, self.world
-        groups = {part: world.split(self._holders(part, team) for team in self.teams) for part in holding.parts}
-        summing = GradientSum(
+        groups = {part: world.split(self._holders(part, team) for team in teams) for part in holding.parts}
+        return GradientSum(
             [
                 StageSum(holding.parameters(part), partial(holding.buffers, part), group)
                 for part, group in groups.items()
                 if group.size > 1
-            ]
+            ],
+            world.split([rank for replica in team for rank in layout.replica_ranks(replica)] for team in teams),
         )
-        averaging = self.experiment.parallel.averaging
-        if averaging is None or world.mpi is None:
-            return summing
+
+    def _sync(self, holding: Holding, optimizer: torch.optim.Optimizer, reporter: Reporter) -> Sync:
+        layout, world, replicas = self.layout, self.world, range(self.layout.replicas)
+        if (settings := self.experiment.parallel.averaging) is None or not self.experiment.parallel.needs_mpi:
+            return self._summing(holding, [list(replicas)])
+        reset = components.resetter(optimizer) if settings.reset_momentum else None
+
+        def after_round(samples: int, drift: float, seconds: float) -> None:
+            reporter.round(samples, drift, seconds)
+            if reset:
+                reset()
+
+        assert world.mpi
         twins: Any = world.mpi.Split(world.rank % layout.replica_size, world.rank)
-        return Averaging(holding.parameters(), holding.buffers, averaging.every, summing, twins, world.clock)
+        return Averaging(
+            settings,
+            [(holding.parameters(part), len(self._holders(part, [0]))) for part in holding.parts],
+            holding.buffers,
+            self._summing(holding, [[replica] for replica in replicas]),
+            self._summing(holding, [list(replicas)]) if settings.warmup else None,
+            Mean(twins, world.binding.gpu_aware_mpi, world.clock),
+            world.everyone,
+            world.split(map(layout.replica_ranks, replicas), on_host=True),
+            after_round,
+        )
+
+    @property
+    def _by_time(self) -> bool:
+        averaging = self.experiment.parallel.averaging
+        return averaging is not None and isinstance(averaging.every, timedelta) and self.layout.replicas > 1
 
     def _shares(self) -> Shares:
-        parallel, batch = self.experiment.parallel, self.experiment.train.batch_size
+        parallel, batch, world = self.experiment.parallel, self.experiment.train.batch_size, self.world
         if parallel.dbs:
-            return DynamicShares(batch, parallel.replicas, parallel.dbs.every, self.world.everyone)
+            return DynamicShares(batch, parallel.replicas, parallel.dbs, world.everyone)
+        if parallel.averaging and self._by_time:
+            own = self.layout.replica_ranks(self.layout.role(world.rank).replica)
+            return Tickets(batch, parallel.replicas, parallel.averaging.warmup, world.store, own, world.everyone)
         return Shares(batch, parallel.replicas) if parallel.averaging else FilledShares(batch, parallel.replicas)

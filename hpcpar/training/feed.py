@@ -30,9 +30,15 @@ from hpcpar.training.precision import Precision
 class Portion:
     """One replica's part of one global batch."""
 
+    step: int  # counted through all epochs
+    seat: int  # the replica whose share this is, which in rounds by time may be another
+    shares: Sequence[int]  # of this batch, for each replica
     samples: int
-    global_samples: int
     passes: Iterator[list[MicroBatch]]  # each is read only when it is due, and all must be taken
+
+    @property
+    def global_samples(self) -> int:
+        return sum(self.shares)
 
 
 @dataclass(frozen=True)
@@ -104,26 +110,32 @@ class Feed:
     def steps(self, split: str) -> int:
         return -(-self.lengths[split] // self.experiment.train.batch_size)
 
-    def portions(self, split: str, epoch: int) -> Iterator[Portion]:
-        """Every replica gets one for every global batch, even if it is empty."""
-        experiment, batch = self.experiment, self.experiment.train.batch_size
+    def portions(self, split: str, epoch: int, start: int = 0) -> Iterator[Portion]:
+        """From the epoch's batch `start` on. A replica gets one for each of its turns, even if it is empty."""
+        experiment, size, steps = self.experiment, self.experiment.train.batch_size, self.steps(split)
         order = epoch_order(self.lengths[split], experiment.seed, epoch, experiment.data.shuffle and split == "train")
-        batches = [order[start : start + batch] for start in range(0, len(order), batch)]
+        replica, first_step = self.intakes[0].role.replica, epoch * steps if split == "train" else None
         planned = None
-        for step, positions in enumerate(batches):
+        while True:
             with self.clock.section("data"):
                 if planned != self.shares.sizes:  # what was read ahead under other shares is of no use
                     planned = self.shares.sizes
-                    plans, ahead = itertools.tee(self._plan(split, epoch, each) for each in batches[step:])
-                    read = self.loader.read([order.request for order in one] for _, passes in ahead for one in passes)
-                samples, passes = next(plans)
-            yield Portion(samples, len(positions), map(partial(self._take, read), passes))
+                    plans, ahead = itertools.tee(
+                        (batch, seat, *self._plan(split, epoch, order[batch * size :][:size], seat))
+                        for batch, seat in self.shares.turns(range(start, steps), replica, first_step)
+                    )
+                    read = self.loader.read([each.request for each in one] for *_, passes in ahead for one in passes)
+                if (plan := next(plans, None)) is None:
+                    return
+            batch, seat, samples, passes = plan
+            start, shares = batch + 1, self.shares.divide(min(size, len(order) - batch * size))
+            yield Portion(epoch * steps + batch, seat, shares, samples, map(partial(self._take, read), passes))
 
-    def _plan(self, split: str, epoch: int, positions: Indices) -> tuple[int, list[list[_Order]]]:
-        """This replica's number of samples in a global batch, and what to read for each micro-batch of each pass."""
+    def _plan(self, split: str, epoch: int, positions: Indices, seat: int) -> tuple[int, list[list[_Order]]]:
+        """A replica's number of samples in a global batch, and what to read for each micro-batch of each pass."""
         training, count = split == "train", self.experiment.microbatches
         in_step = training and self.experiment.train.sync_batchnorm
-        microbatches = (self._parts_of_shared if in_step else self._own)(positions)
+        microbatches = (self._parts_of_shared if in_step else self._own)(positions, seat)
         intakes = self.intakes if training else self.intakes[:1]
         return sum(len(each) - filler for each, filler in microbatches), [
             [
@@ -133,14 +145,14 @@ class Feed:
             for start in range(0, len(microbatches), count)
         ]
 
-    def _own(self, positions: Indices) -> list[tuple[Indices, int]]:
+    def _own(self, positions: Indices, seat: int) -> list[tuple[Indices, int]]:
         """The batch is shared out, and each share is cut into micro-batches."""
-        replica, count = self.intakes[0].role.replica, self.experiment.microbatches * self.experiment.train.accumulate
-        mine = self._mine(positions, self.shares.divide(len(positions)))
-        size = -(-self.shares.sizes[replica] // count)
+        count = self.experiment.microbatches * self.experiment.train.accumulate
+        mine = _part(positions, self.shares.divide(len(positions)), seat)
+        size = -(-self.shares.sizes[seat] // count)
         return [(mine[start : start + size], 0) for start in range(0, len(mine), size)]
 
-    def _parts_of_shared(self, positions: Indices) -> list[tuple[Indices, int]]:
+    def _parts_of_shared(self, positions: Indices, seat: int) -> list[tuple[Indices, int]]:
         """The batch is cut as one process would cut it, and each micro-batch is shared out.
 
         Every rank must join every BatchNorm, so one that is left without a sample gets a filler.
@@ -149,14 +161,10 @@ class Feed:
         size, microbatches = train.batch_size // (self.experiment.microbatches * train.accumulate), []
         for start in range(0, len(positions), size):
             shared = positions[start : start + size]
-            mine = self._mine(shared, apportion(len(shared), self.shares.sizes))
+            mine = _part(shared, apportion(len(shared), self.shares.sizes), seat)
             filler = max(least - len(mine), 0)
             microbatches.append((np.append(mine, shared[:1].repeat(filler)), filler))
         return microbatches
-
-    def _mine(self, positions: Indices, parts: Sequence[int]) -> Indices:
-        replica = self.intakes[0].role.replica
-        return positions[sum(parts[:replica]) :][: parts[replica]]
 
     def _take(self, read: Iterator[list[Batch]], plan: list[_Order]) -> list[MicroBatch]:
         with self.clock.section("data"):
@@ -164,3 +172,7 @@ class Feed:
                 order.intake.place(batch, len(order.request.positions), order.filler)
                 for order, batch in zip(plan, next(read), strict=True)
             ]
+
+
+def _part(positions: Indices, parts: Sequence[int], seat: int) -> Indices:
+    return positions[sum(parts[:seat]) :][: parts[seat]]

@@ -11,11 +11,12 @@ import torch
 from hpcpar.parallel.replicas.shares import Shares
 from hpcpar.parallel.replicas.sync import Sync
 from hpcpar.parallel.step import MicroBatch, Step
-from hpcpar.runtime.group import Group
+from hpcpar.training.faults import Injector
 from hpcpar.training.feed import Feed, Portion
 from hpcpar.training.gradients import Gradients
 from hpcpar.training.objective import Objective, Tally
 from hpcpar.training.precision import LossScale
+from hpcpar.training.rates import Rates
 from hpcpar.training.reporting import Reporter
 from hpcpar.training.stages import Holding
 
@@ -32,8 +33,9 @@ class Trainer:
     gradients: Gradients
     optimizer: torch.optim.Optimizer
     loss_scale: LossScale
-    team: Group  # the ranks that take each optimiser step together
-    steps_alone: bool  # whether that is this replica alone, on the mean of its own part of the batch
+    rates: Rates
+    equal_weights: bool  # DBS's ablation: each replica's mean gradient counts alike, whatever its share
+    faults: Injector
     reporter: Reporter
 
     def __post_init__(self) -> None:
@@ -58,37 +60,46 @@ class Trainer:
         self.holding.model.train()
         self.shares.start_epoch()
         for portion in self.feed.portions("train", epoch):
-            metrics = {"loss": self.compute_gradients(portion, tally), "grad_norm": math.nan, "grad_distance": math.nan}
-            if self.loss_scale.unscale(self._parameters):
-                with self.feed.clock.computing():
-                    metrics.update(self.gradients.measure_and_clip())
-                    self.optimizer.step()
-            self.sync.after_step(portion.samples)
-            self.shares.after_step(portion.samples)
-            self.reporter.step(epoch, metrics, self.optimizer.param_groups[0].get("lr"), portion.global_samples)
+            self.train_step(epoch, portion, tally)
         self.sync.after_epoch()
         return tally
+
+    def train_step(self, epoch: int, portion: Portion, tally: Tally) -> None:
+        self.reporter.start_step(portion.step, epoch, self.shares.sizes)
+        self.rates.go_to(portion.step)
+        self.sync.before_step(portion.step)
+        self.faults.before_step(portion.step)
+        metrics = {"loss": self.compute_gradients(portion, tally), "grad_norm": math.nan, "grad_distance": math.nan}
+        if self.loss_scale.unscale(self._parameters, self.sync.team):
+            with self.feed.clock.computing():
+                metrics.update(self.gradients.measure_and_clip())
+                self.optimizer.step()
+        self.sync.after_step(portion.samples)
+        self.shares.after_step(portion.global_samples)
+        self.reporter.end_step(portion, metrics, self.optimizer.param_groups[0].get("lr"))
 
     def compute_gradients(self, portion: Portion, tally: Tally) -> Any:
         """Leave the gradients of the step's mean loss in the parameters, and return this rank's part of that loss."""
         for parameter in self._parameters:
             parameter.grad = None
-        expected = self.objective.expected_weight(portion.samples if self.steps_alone else portion.global_samples)
-        own = Tally()
+        expected = self.objective.expected_weight(portion.samples if self.sync.alone else portion.global_samples)
+        own, scale = Tally(), self.loss_scale.value / expected
+        if self.equal_weights and portion.samples:
+            scale *= portion.global_samples / (portion.samples * sum(map(bool, portion.shares)))
 
         def score(microbatch: MicroBatch, outputs: Any) -> torch.Tensor:
-            return self.objective.total(microbatch, outputs, own) * (self.loss_scale.value / expected)
+            return self.objective.total(microbatch, outputs, own) * scale
 
         for microbatches in portion.passes:
             self.step.train(microbatches, score)
         self.sync.after_backward()
         tally.add(own)
         weight = self._correct_for_labels(expected, own) if self.objective.weighs_labels else expected
-        return own.loss / weight * (portion.samples / portion.global_samples if self.steps_alone else 1)
+        return own.loss / weight * (portion.samples / portion.global_samples if self.sync.alone else 1)
 
     def _correct_for_labels(self, expected: float, own: Tally) -> torch.Tensor:
         """The weight of a step's labels is known only once all are read, so the gradients are rescaled afterwards."""
-        weight = self.team.all_reduce(self.objective.zero() + own.weight, "idle")
+        weight = self.sync.team.all_reduce(self.objective.zero() + own.weight, "idle")
         weight = weight.where(weight > 0, expected)
         gradients = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
         if gradients and (weight.is_cuda or weight != expected):  # on a GPU, asking would cost more than multiplying

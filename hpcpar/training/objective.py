@@ -57,13 +57,13 @@ class Objective:
         self._precision = precision
         self._tiles = tiles
         self._trusted_labels = trusted_labels
-        self._by_labels = takes_labels(criterion) and _are_labels(example)
-        self._sample_weight = example.numel() if self._by_labels else 1
-        if self._by_labels:
+        self.by_labels = takes_labels(criterion) and _are_labels(example)
+        self._sample_weight = example.numel() if self.by_labels else 1
+        if self.by_labels:
             self._criterion = copy.copy(criterion)
             self._criterion.reduction = "sum"
         # If not, the weight of a batch follows from its size, which every rank knows without asking the others.
-        self.weighs_labels = self._by_labels and (
+        self.weighs_labels = self.by_labels and (
             not trusted_labels or self._criterion.weight is not None or self._criterion.ignore_index >= 0
         )
 
@@ -79,15 +79,18 @@ class Objective:
             return self.total(microbatch._replace(filler=0), outputs, Tally()) * 0
         targets = microbatch.targets
         self._require_matching(outputs, targets)
+        if self.by_labels and _has_classes_last_in_memory(outputs, targets):
+            # torch's losses would copy a language model's scores into another order, where they are much slower.
+            outputs, targets = outputs.movedim(1, -1).flatten(0, -2), targets.flatten()
         with explaining(nn.Identity(), outside="the loss"):
             with self._precision.autocast():
-                loss = self._criterion(outputs, targets.long() if self._by_labels else targets)
+                loss = self._criterion(outputs, targets.long() if self.by_labels else targets)
             if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
                 raise InputError("The loss must return one number, as a tensor: the mean over the batch.", "loss")
             weight = self._weight(targets, microbatch.samples)
             if _classifies(outputs, targets):
                 self._count_correct(outputs.detach(), targets.long(), tally)
-        total = loss.reshape(()) * ((1 if self._by_labels else microbatch.samples) / self._tiles)
+        total = loss.reshape(()) * ((1 if self.by_labels else microbatch.samples) / self._tiles)
         tally.loss += total.detach().double()
         tally.weight += weight / self._tiles
         return total
@@ -110,7 +113,7 @@ class Objective:
         tally.correct += correct.sum()
 
     def _require_matching(self, outputs: Any, targets: Any) -> None:
-        if (self._by_labels or type(self._criterion) is nn.MSELoss) and not isinstance(outputs, torch.Tensor):
+        if (self.by_labels or type(self._criterion) is nn.MSELoss) and not isinstance(outputs, torch.Tensor):
             kind = type(outputs).__name__
             raise InputError(
                 f"The model returns a {kind}, but this loss takes a tensor. Name a loss of your own.", "loss"
@@ -136,3 +139,8 @@ def _classifies(outputs: Any, targets: Any) -> bool:
     if not (isinstance(outputs, torch.Tensor) and _are_labels(targets) and outputs.ndim > 1 and outputs.shape[1] > 1):
         return False
     return bool(targets.shape == (outputs.shape[0], *outputs.shape[2:]))
+
+
+def _has_classes_last_in_memory(outputs: Any, targets: Any) -> bool:
+    whole = type(outputs) is type(targets) is torch.Tensor
+    return whole and _classifies(outputs, targets) and outputs.ndim > 2 and outputs.stride(1) == 1

@@ -34,14 +34,13 @@ class LossScale:
 
     _GROW_AFTER = 2000  # steps without an overflow
 
-    def __init__(self, enabled: bool, together: Group, device: torch.device) -> None:
+    def __init__(self, enabled: bool, device: torch.device) -> None:
         self.value = 2.0**16 if enabled else 1.0
         self._enabled = enabled
-        self._together = together
         self._device = device
         self._good_steps = 0
 
-    def unscale(self, parameters: list[torch.Tensor]) -> bool:
+    def unscale(self, parameters: list[torch.Tensor], team: Group) -> bool:
         """Bring the gradients back to their true size, and return whether the step may be taken."""
         if not self._enabled:
             return True
@@ -49,7 +48,7 @@ class LossScale:
         if gradients := [parameter.grad for parameter in parameters if parameter.grad is not None]:
             inverse = torch.full((1,), 1 / self.value, device=self._device)
             torch._amp_foreach_non_finite_check_and_unscale_(gradients, overflows, inverse)
-        if self._together.all_reduce(overflows, "idle").item():
+        if team.all_reduce(overflows, "idle").item():
             self.value, self._good_steps = self.value / 2, 0
             return False
         self._good_steps += 1

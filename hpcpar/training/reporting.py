@@ -21,30 +21,36 @@ from hpcpar.config.values import crossed
 from hpcpar.results.tables import Row
 from hpcpar.runtime.errors import RunError
 from hpcpar.runtime.world import World
+from hpcpar.training.feed import Portion
 from hpcpar.training.objective import Tally
 from hpcpar.training.planning import Plan
 
 Send = Callable[..., None]  # takes the kind of a message, and its content as keywords
 
 _SEND_EVERY = 0.5  # seconds; reading a loss makes the host wait for the GPU, so steps are sent in batches
+_TOO_LARGE = "No cuts seem to fit the memory. Add stages, tiles or micro-batches, or set train.recompute."
 
 
 class Reporter:
-    def __init__(self, send: Send, world: World, layout: Layout) -> None:
+    def __init__(self, send: Send, world: World, layout: Layout, predicts_text: bool) -> None:
         self._send = send
         self._world = world
         self._layout = layout
         self._role = layout.role(world.rank)
-        self._reports_steps = world.rank in layout.reporters
-        self._step = 0
+        self._predicts_text = predicts_text
+        self._shares: Sequence[int] = ()
+        self._step = self._epoch = 0  # the latest
         self._unsent: list[tuple[Row, Row]] = []  # the numbers in the second may still be on the device
         self._training_seconds = 0.0
         self.start_epoch()
 
-    def describe(self, experiment: Experiment, plan: Plan, channels_last: bool, steps_per_epoch: int) -> None:
+    def describe(
+        self, experiment: Experiment, plan: Plan, channels_last: bool, steps_per_epoch: int, warnings: list[str]
+    ) -> None:
         if self._world.rank == 0:
             values = {
                 "setup": _in_words(experiment, self._layout, plan, self._world),
+                "warnings": "\n".join([*warnings, *[_TOO_LARGE] * (not plan.fits)]),
                 "epochs": experiment.train.epochs,
                 "steps_per_epoch": steps_per_epoch,
                 "cuts": ", ".join(plan.cuts),
@@ -59,20 +65,35 @@ class Reporter:
     def start_epoch(self) -> None:
         clock = self._world.clock
         self._world.everyone.wait_for_all(self._world.device)  # or one rank's slow start would count against another
-        self._speeds = array("d")
+        self._speeds, self._samples = array("d"), 0
         self._before = clock.divide_waiting(), clock.bytes_sent, time.process_time()
         self._epoch_started = self._step_started = self._last_sent = time.perf_counter()
 
-    def step(self, epoch: int, parts: dict[str, Any], lr: Any, samples: int) -> None:
+    def add_rows(self, table: str, rows: list[Row]) -> None:
+        """For rows that every rank knows."""
+        if self._world.rank == 0 and rows:
+            self._send("rows", table=table, rows=rows)
+
+    def start_step(self, step: int, epoch: int, shares: Sequence[int]) -> None:
+        self._step, self._epoch = step, epoch
+        if shares != self._shares:
+            self._shares = shares
+            self.add_rows("shares", [{"step": step, "replica": at, "share": share} for at, share in enumerate(shares)])
+
+    def round(self, samples: int, drift: float, seconds: float) -> None:
+        row = {"step": self._step, "epoch": self._epoch, "samples": samples, "drift": drift, "seconds": seconds}
+        self.add_rows("rounds", [row])
+
+    def end_step(self, portion: Portion, parts: dict[str, Any], lr: Any) -> None:
         """`parts` add up over the ranks: of the loss, and of the squares of the gradient's norm and distance."""
-        now = time.perf_counter()
-        seconds = now - self._step_started
-        if self._reports_steps:
-            row = {"step": self._step, "epoch": epoch, "samples": samples, "seconds": seconds}
-            parts = parts if self._role.replica == 0 else {"loss": parts["loss"]}
+        now, seats = time.perf_counter(), self._layout.replica_size
+        seconds, samples = now - self._step_started, portion.global_samples
+        if (sender := portion.seat * seats + self._world.rank % seats) in self._layout.reporters:
+            row = {"step": portion.step, "epoch": self._epoch, "samples": samples, "seconds": seconds, "sender": sender}
+            parts = parts if portion.seat == 0 else {"loss": parts["loss"]}
             self._unsent.append((row, {**parts, "lr": math.nan if lr is None else float(lr)}))
+        self._samples += portion.samples
         self._speeds.append(samples / seconds)
-        self._step += 1
         self._step_started = now
         if now - self._last_sent > _SEND_EVERY:
             self._send_steps()
@@ -95,6 +116,7 @@ class Reporter:
             "threads": torch.get_num_threads(),
             **{key: getattr(self._role, key) for key in ("replica", "stage", "tile", "local_replica")},
             "batch_size": shares[self._role.replica],
+            "samples": self._samples,
             **{f"{section}_seconds": total - seconds_before[section] for section, total in seconds.items()},
             "bytes_sent": world.clock.bytes_sent - bytes_before,
             "cpu_percent": 100 * (time.process_time() - cpu_before) / (time.perf_counter() - self._epoch_started),
@@ -111,17 +133,22 @@ class Reporter:
             "train_accuracy": train_accuracy,
             "val_loss": val_loss,
             "val_accuracy": val_accuracy,
+            "train_perplexity": self._perplexity(train_loss),
+            "val_perplexity": self._perplexity(val_loss),
             "seconds": time.perf_counter() - self._epoch_started,
             "samples_per_second": samples / self._training_seconds,
-            "median_samples_per_second": statistics.median(self._speeds),
+            "median_samples_per_second": statistics.median(self._speeds or [math.nan]),
         }
-        if self._world.rank == 0:
-            self._send("rows", table="epochs", rows=[row])
+        self.add_rows("epochs", [row])
 
     def tested(self, samples: int, tally: Tally) -> None:
         loss, accuracy = self._means(tally)
-        if self._world.rank == 0:
-            self._send("rows", table="test", rows=[{"loss": loss, "accuracy": accuracy, "samples": samples}])
+        self.add_rows(
+            "test", [{"loss": loss, "accuracy": accuracy, "perplexity": self._perplexity(loss), "samples": samples}]
+        )
+
+    def _perplexity(self, loss: float) -> float:
+        return math.exp(min(loss, 700)) if self._predicts_text else math.nan
 
     def _means(self, tally: Tally) -> tuple[float, float]:
         return Tally.means(self._world.everyone.all_reduce(tally.sums(), "idle"))
@@ -166,5 +193,4 @@ def _in_words(experiment: Experiment, layout: Layout, plan: Plan, world: World) 
         parts.append(f"tiles {', '.join(tiled)}")
     if layout.local_replicas > 1:
         parts.append(f"{layout.local_replicas} local replicas")
-    warning = "" if plan.fits else " No cuts seem to fit the memory: add stages, tiles or micro-batches, or recompute."
-    return f"Training: {'; '.join(parts)}.{warning}"
+    return f"Training: {'; '.join(parts)}."

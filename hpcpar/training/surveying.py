@@ -51,6 +51,16 @@ def require_splittable_batch(experiment: Experiment, model: nn.Module) -> None:
         raise InputError(message, "model")
 
 
+def warnings(experiment: Experiment, model: nn.Module) -> list[str]:
+    parallel = experiment.parallel
+    if parallel.dbs and parallel.replicas > 1 and not experiment.train.sync_batchnorm and (norms := batch_norms(model)):
+        return [
+            f"The layer {norms[0]} takes statistics over a replica's share, so under DBS the result depends on the "
+            "shares. Set train.sync_batchnorm, or use GroupNorm (model.args.norm: group in a built-in model)."
+        ]
+    return []
+
+
 def runs_in_torch(experiment: Experiment, model: nn.Module, example: Any) -> bool:
     """Whether torch.distributed.pipelining can run the pipeline. A schedule that needs it is refused if not."""
     pipeline = experiment.parallel.pipeline

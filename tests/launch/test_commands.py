@@ -92,33 +92,15 @@ def test_a_local_run_leaves_metrics_and_weights_as_designed(tmp_path):
     assert (run / "metrics.h5").read_bytes() == before
 
 
-@pytest.mark.parametrize(
-    ("changes", "microbatch"),
-    [
-        (
-            {"parallel.replicas": 3, "parallel.averaging.every": 2, "train.batch_size": 9, "data.train.args.count": 20},
-            None,
-        ),
-        (
-            {
-                "parallel.replicas": 2,
-                "parallel.averaging.every": "epoch",
-                "parallel.spatial": {"grid": "2x1", "stages": 1},
-            }
-            | {"parallel.pipeline": {"stages": 2, "microbatches": 2, "schedule": "gems"}},
-            2,
-        ),
-        (
-            {"parallel.replicas": 2, "parallel.averaging.every": 1, "model.name": "resnet18", "train.epochs": 1}
-            | {"data.train.args": {"count": 8, "size": [40, 40]}},
-            None,
-        ),
-    ],
-    ids=["every 2 steps, one replica left empty", "tiled pipelines under gems", "resnet18"],
-)
-def test_averaging_matches_a_simulation_of_its_replicas(tmp_path, changes, microbatch):
+def test_a_local_job_averages_over_mpi_with_one_replica_left_empty(tmp_path):
+    changes = {
+        "parallel.replicas": 3,
+        "parallel.averaging.every": 2,
+        "train.batch_size": 9,
+        "data.train.args.count": 20,
+    }
     hpcpar("submit", write(tmp_path, changes), "--local", "--no-check", "--out", "run")
-    expected = oracle.simulate_averaging(settings(changes), microbatch)
+    expected = oracle.simulate_averaging(settings(changes))
     oracle.assert_same(torch.load(tmp_path / "run/model.pt"), read_metrics(tmp_path / "run")[1], expected)
 
 

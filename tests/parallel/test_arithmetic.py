@@ -8,19 +8,10 @@ from hypothesis import strategies as st
 
 from hpcpar.parallel.pipeline.schedules import ORDERS
 from hpcpar.parallel.regions import grid_position, tile_box
-from hpcpar.parallel.replicas.dbs import rebalance
 from hpcpar.parallel.replicas.shares import FilledShares, Shares, apportion
 from hpcpar.parallel.spatial.routes import plan_routes
 
 speeds = st.lists(st.floats(1e-6, 1e6), min_size=1, max_size=12)
-
-
-@given(speeds, st.integers(0, 500))
-def test_shares_are_at_least_one_and_sum_to_the_batch(speeds, extra):
-    batch = len(speeds) + extra
-    shares = rebalance(Shares(batch, len(speeds)).sizes, speeds)
-    assert sum(shares) == batch
-    assert min(shares) >= 1
 
 
 @given(speeds, st.integers(0, 500))
@@ -30,13 +21,6 @@ def test_each_part_is_within_one_of_its_quota(weights, total):
     assert all(
         abs(part - total * weight / sum(weights)) < 1 + 1e-9 for part, weight in zip(parts, weights, strict=True)
     )
-
-
-def test_shares_follow_speed_but_not_noise():
-    assert rebalance((32, 32), [3, 1]) == (48, 16)
-    assert rebalance((16,) * 4, [1, 1, 1, 0.5]) == (19, 18, 18, 9)
-    assert rebalance((16,) * 4, [1, 1, 1, 0.01]) == (21, 21, 21, 1)
-    assert rebalance((32, 32), [1.04, 1]) == (32, 32)
 
 
 def test_a_short_last_batch_is_divided_without_loss():

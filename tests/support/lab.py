@@ -394,3 +394,7 @@ def sabotaged():
 
 def late_spectral():
     return nn.Sequential(nn.Conv2d(3, 3, 1), nn.Conv2d(3, 3, 3), *spectral()[:2], nn.Conv2d(3, 3, 1), *spectral()[2:])
+
+
+def linear_decay(optimizer, total_steps):
+    return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / total_steps)

@@ -17,6 +17,7 @@ class Outcome:
     val_loss: float = 0.0  # after the last epoch
     val_accuracy: float = 0.0
     gradients: list = field(default_factory=list)  # of each step, as one vector, before clipping
+    drifts: list = field(default_factory=list)  # of each round
 
 
 def _build(component, *args, **extra):
@@ -81,23 +82,58 @@ def train(settings, criterion=F.cross_entropy, microbatch=None, model=None):
 def simulate_averaging(settings, microbatch=None):
     """Replicas side by side, each with its own optimiser, averaged by the samples that each took in the round."""
     data, batch = _build(settings["data"]["train"]), settings["train"]["batch_size"]
-    every, count = settings["parallel"]["averaging"]["every"], settings["parallel"]["replicas"]
+    options, count = settings["parallel"]["averaging"], settings["parallel"]["replicas"]
     first = build_model(settings)
     models = [copy.deepcopy(first) for _ in range(count)]
-    optimizers, losses = [_optimizer(settings, model) for model in models], []
+    optimizers, losses, drifts, outer = [_optimizer(settings, model) for model in models], [], [], None
     for _ in range(settings["train"]["epochs"]):
-        batches, taken = list(zip(data.images.split(batch), data.labels.split(batch), strict=True)), [0] * count
-        for step, (images, labels) in enumerate(batches, start=1):
+        batches = list(zip(data.images.split(batch), data.labels.split(batch), strict=True))
+        taken, steps = [0] * count, 0
+        for number, (images, labels) in enumerate(batches, start=1):
+            if len(losses) < options.get("warmup", 0):
+                pairs = zip(models, optimizers, strict=True)
+                losses.append([_step(*pair, images, labels, F.cross_entropy, batch) for pair in pairs][-1])
+                continue
+            if "outer" in options and outer is None:
+                outer = _Outer(models[0], **options["outer"])
             losses.append(0.0)
+            steps += 1
             for at, (x, y) in enumerate(zip(images.tensor_split(count), labels.tensor_split(count), strict=True)):
                 if len(y):
                     loss = _step(models[at], optimizers[at], x, y, F.cross_entropy, microbatch or batch)
                     losses[-1] += loss * len(y) / len(labels)
                     taken[at] += len(y)
-            if step == len(batches) or (every != "epoch" and step % every == 0):
+            if number == len(batches) or steps == options["every"]:
+                before = [_vector(model) for model in models]
                 _average(models, taken)
-                taken = [0] * count
-    return _validate(settings, models[0], F.cross_entropy, losses)
+                squares = sum(
+                    n * (own - _vector(models[0])).square().sum() for own, n in zip(before, taken, strict=True)
+                )
+                drifts.append(float(squares / sum(taken)) ** 0.5)
+                if outer:
+                    outer.step(models)
+                if options.get("reset_momentum"):
+                    optimizers = [_optimizer(settings, model) for model in models]
+                taken, steps = [0] * count, 0
+    return replace(_validate(settings, models[0], F.cross_entropy, losses), drifts=drifts)
+
+
+def _vector(model):
+    return torch.nn.utils.parameters_to_vector(model.parameters()).detach()
+
+
+class _Outer:
+    """Nesterov momentum on the way that a round has gone, as DiLoCo has it."""
+
+    def __init__(self, model, lr, momentum):
+        self.anchor, self.velocity, self.lr, self.momentum = _vector(model), 0, lr, momentum
+
+    def step(self, models):
+        way = self.anchor - _vector(models[0])
+        self.velocity = self.momentum * self.velocity + way
+        self.anchor = self.anchor - self.lr * (way + self.momentum * self.velocity)
+        for model in models:
+            torch.nn.utils.vector_to_parameters(self.anchor.clone(), model.parameters())
 
 
 def _average(models, taken):
@@ -118,3 +154,5 @@ def assert_same(weights, tables, expected, tolerance=1e-9):
     if expected.gradients:
         norms = [float(gradient.norm()) for gradient in expected.gradients]
         torch.testing.assert_close(tables["steps"]["grad_norm"], norms, rtol=tolerance, atol=tolerance)
+    if expected.drifts:
+        torch.testing.assert_close(list(tables["rounds"]["drift"]), expected.drifts, rtol=tolerance, atol=tolerance)

@@ -3,6 +3,8 @@
 import multiprocessing
 import os
 import pickle
+import subprocess
+import sys
 import tempfile
 import traceback
 from multiprocessing.connection import wait
@@ -12,6 +14,9 @@ import torch
 import torch.distributed as dist
 
 from hpcpar.config.layout import Layout
+from hpcpar.config.placement import Placement
+from hpcpar.config.site import read_site
+from hpcpar.launch.launchers import launcher_command
 from hpcpar.results.collation import Collator, join_step
 from hpcpar.runtime.clock import Clock
 from hpcpar.runtime.device import Binding
@@ -76,6 +81,36 @@ def train(experiment, device="cpu", plan=None):
     layout = Layout.of(experiment.parallel)
     slowdowns = {rank: experiment.faults.factor(layout.role(rank).replica, rank) for rank in range(layout.size)}
     results = run_ranks(layout.size, _train, experiment, plan, slowdowns=slowdowns, device=device)
+    return _joined(layout, results)
+
+
+def train_over_mpi(experiments):
+    """Like `train` for each of some experiments of one size, in one MPI job."""
+    (size,) = {Layout.of(each.parallel).size for each in experiments}
+    with tempfile.TemporaryDirectory() as name:
+        Path(name, "experiments").write_bytes(pickle.dumps(experiments))
+        program = [sys.executable, "-m", "mpi4py", "-m", "support.ranks", name]
+        command = [*launcher_command(read_site("local"), Placement(size, 1, size, None, 0, local=True)), *program]
+        variables = {"PYTHONPATH": os.pathsep.join(sys.path), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+        subprocess.run(command, env={**os.environ, **variables}, check=True, timeout=280)
+        results = [pickle.loads(Path(name, f"{rank}.result").read_bytes()) for rank in range(size)]
+    return [_joined(Layout.of(each.parallel), ranks) for each, *ranks in zip(experiments, *results, strict=True)]
+
+
+def _mpi_rank(folder):
+    from mpi4py import MPI
+
+    rank, size, results = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size, []
+    for number, experiment in enumerate(pickle.loads(Path(folder, "experiments").read_bytes())):
+        binding, replica = Binding(torch.device("cpu")), Layout.of(experiment.parallel).role(rank).replica
+        clock = Clock(binding.device, experiment.faults.factor(replica, rank))
+        world = World(dist.FileStore(f"{folder}/store{number}", size), rank, size, binding, clock, MPI.COMM_WORLD)
+        results.append(_train(world, experiment, None))
+        world.close()
+    Path(folder, f"{rank}.result").write_bytes(pickle.dumps(results))
+
+
+def _joined(layout, results):
     rows, steps = {"steps": []}, Collator("step", len(layout.reporters))
     for rank, (_, messages) in enumerate(results):
         for message in messages:
@@ -95,3 +130,7 @@ def _train(world, experiment, plan):
     trainer.run()
     trainer.test()
     return collect_weights(trainer.holding, Layout.of(experiment.parallel), world), messages
+
+
+if __name__ == "__main__":
+    _mpi_rank(sys.argv[1])

@@ -52,13 +52,13 @@ def test_the_check_names_the_key_and_the_fix(changes, message):
 
 def test_the_way_out_of_an_untileable_layer_works():
     layout = {"spatial": {"grid": "2x1", "stages": 1}, "pipeline": {"stages": 2, "split": ["1"]}}
-    assert check(experiment({"model.name": "lab:spectral", "parallel": layout})) is None
+    assert check(experiment({"model.name": "lab:spectral", "parallel": layout}))["warnings"] == []
 
 
 def test_a_dry_run_shrinks_images_only_for_a_model_that_takes_them():
     large = {"data": {"name": "synthetic", "size": "600x100", "limit": 8}}
-    assert check(experiment(large), shrink=True) == (128, 100)
-    assert check(experiment({**large, "model.name": "lab:Viewing"}), shrink=True) is None
+    assert check(experiment(large), shrink=True)["size"] == (128, 100)
+    assert check(experiment({**large, "model.name": "lab:Viewing"}), shrink=True)["size"] is None
 
 
 class _Frozen(nn.Module):

@@ -98,7 +98,8 @@ def test_one_step_of_resnet18_under_dbs_matches_one_process_with_the_same_micro_
 
 def test_resnet18_with_group_norm_matches_one_process_after_dbs_has_moved_its_shares():
     changes = {"model.name": "lab:resnet18_with_group_norm", "parallel.replicas": 2, **SLOW_DBS, "train.epochs": 1}
-    tables = assert_exact({**changes, "data.train.args": {"count": 24, "size": [40, 40]}, "optimizer.lr": 1e-4})
+    changes |= {"train.batch_size": 4, "faults.slowdown": {1: 4}}
+    tables = assert_exact({**changes, "data.train.args": {"count": 28, "size": [20, 20]}, "optimizer.lr": 1e-5})
     assert tables["ranks"]["batch_size"][0] > tables["ranks"]["batch_size"][1]
 
 

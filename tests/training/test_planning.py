@@ -91,7 +91,7 @@ def test_automatic_micro_batches_change_nothing():
 def _plan_within(world, experiment, memory):
     planning.free_memory = lambda _: memory[world.rank]
     sent = []
-    compose(experiment, world, lambda _, values: sent.append(values))
+    compose(experiment, world, lambda _, values=None, **__: sent.extend([values] * bool(values)))
     return sent
 
 
@@ -100,7 +100,7 @@ def test_a_rank_gets_no_more_than_its_memory_holds(memory, fits):
     chosen = experiment({**DEEP, "parallel.pipeline": {"stages": 2, "speeds": [1, 1]}})
     (attributes,) = (each for sent in run_ranks(2, _plan_within, chosen, memory) for each in sent)
     plan = json.loads(attributes["plan"])
-    assert (plan["fits"], "No cuts seem to fit" in attributes["setup"]) == (fits, not fits)
+    assert (plan["fits"], "No cuts seem to fit" in attributes["warnings"]) == (fits, not fits)
     if fits:
         assert plan["memory_bytes"][plan["order"].index(0)] < 5e6
         assert layers_by_rank(plan)[0] <= 4

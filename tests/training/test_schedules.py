@@ -157,7 +157,8 @@ def test_what_cannot_work_is_refused_with_what_can(changes, message):
             id="tiles with fillers",
         ),
         pytest.param(
-            {"parallel": {"replicas": 2, "dbs": {"every": 1}}, "faults.slowdown": {1: 30}, "train.recompute": True},
+            {"parallel": {"replicas": 2, "dbs": {"every": 1}}, "faults.slowdown": {1: 30}, "train.recompute": True}
+            | {"train.epochs": 5},
             8,
             id="dbs, recomputed",
         ),

@@ -1,104 +1,137 @@
 """Parameter averaging over MPI: every replica trains alone for a round, and then all take the mean of their weights.
 
-The parameters live in one flat buffer, which MPI sums in place. Optimiser state stays local.
+The parameters live in flat buffers. Optimiser state stays local. An outer optimiser (SlowMo, Wang et al., ICLR 2020;
+DiLoCo, Douillard et al., arXiv 2311.08105) takes the way from a round's start to that mean for a gradient. A warm-up
+(post-local SGD, Lin et al., ICLR 2020) sums gradients in the first steps.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Literal
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
 
 import torch
 
+from hpcpar.config import experiment
 from hpcpar.parallel.replicas.flat import Flat, by_type
+from hpcpar.parallel.replicas.mean import Mean
 from hpcpar.parallel.replicas.sync import Buffers, Sync
-from hpcpar.runtime.clock import Clock
-
-if TYPE_CHECKING:
-    from mpi4py.MPI import Intracomm, Op
-
-_MOST_ELEMENTS = 2**28  # in one call: many MPI libraries count in 32 bits
+from hpcpar.runtime.group import Group
 
 
+@dataclass
 class Averaging:
-    def __init__(
-        self,
-        parameters: Sequence[torch.Tensor],
-        buffers: Buffers,
-        every: int | Literal["epoch"],
-        within: Sync,
-        communicator: Intracomm,
-        clock: Clock,
-    ) -> None:
-        """`within` syncs the ranks of this replica. `communicator` joins this rank's twins in the other replicas."""
-        self._flats = [Flat(kind) for kind in by_type(p for p in parameters if p.requires_grad)]
-        self._buffers = buffers
-        self._every = every
-        self._within = within
-        self._communicator = communicator
-        self._clock = clock
-        self._steps = self._samples = 0  # in this round
+    settings: experiment.Averaging
+    weights: Sequence[tuple[Sequence[torch.Tensor], int]]  # parameters, and how many ranks of a replica hold them
+    buffers: Buffers
+    within: Sync  # of the ranks of this replica
+    together: Sync | None  # of all ranks, for as long as the warm-up lasts
+    mean: Mean
+    everyone: Group
+    replica: Group  # on the host
+    after_round: Callable[
+        [int, float, float], None
+    ]  # takes its samples, its drift, and the seconds that averaging took
+
+    def __post_init__(self) -> None:
+        self._flats = [
+            (Flat(kind), holders)
+            for each, holders in self.weights
+            for kind in by_type(p for p in each if p.requires_grad)
+        ]
         self._move_parameters_in()
+        self.outer: torch.optim.SGD | None = None
+        self.steps = self.samples = 0  # in this round
+        self._started = time.perf_counter()
+
+    @property
+    def alone(self) -> bool:
+        return self.together is None
+
+    @property
+    def team(self) -> Group:
+        return (self.together or self.within).team
+
+    def before_step(self, step: int) -> None:
+        if step >= self.settings.warmup:
+            self.together = None
+            if not self.steps:
+                self._started = time.perf_counter()
+                self.start_outer()
 
     def after_backward(self) -> None:
-        self._within.after_backward()
+        (self.together or self.within).after_backward()
 
     def after_step(self, samples: int) -> None:
-        self._steps += 1
-        self._samples += samples
-        if self._steps == self._every:
-            self._average()
+        if self.alone:
+            self.steps += 1
+            self.samples += samples
+            if self.steps == self.settings.every or self._time_is_up():
+                self._end_round(finished=False)
 
     def after_epoch(self) -> None:
-        if self._steps:
-            self._average()
-        self._within.after_epoch()
+        by_time = isinstance(self.settings.every, timedelta)
+        # By time, the others may need more rounds than this replica, or be past the warm-up before it.
+        while (by_time or self.steps) and not self._end_round(finished=True):
+            pass
+        (self.together or self.within).after_epoch()
+
+    def start_outer(self) -> None:
+        if (outer := self.settings.outer) and self.outer is None and self._flats:
+            anchors = [flat.buffer.clone() for flat, _ in self._flats]  # the weights at the start of a round
+            self.outer = torch.optim.SGD(
+                anchors, outer.lr, outer.momentum, nesterov=outer.nesterov and outer.momentum > 0
+            )
+
+    def _time_is_up(self) -> bool:
+        """Whether stopping now comes closer to the round's length than one more step would."""
+        if not isinstance(self.settings.every, timedelta):
+            return False
+        spent = time.perf_counter() - self._started
+        is_up = spent * (1 + 0.5 / self.steps) >= self.settings.every.total_seconds()
+        return bool(self.replica.all_reduce(torch.tensor([int(is_up)]), "idle"))
 
     @torch.no_grad()
-    def _average(self) -> None:
-        from mpi4py import MPI
+    def _end_round(self, finished: bool) -> bool:
+        """Returns whether every replica has `finished` its epoch."""
+        clock = self.everyone.clock
+        # This is where a replica waits for slower ones. Not in MPI, which would keep a core busy meanwhile.
+        counts = self.everyone.all_reduce(torch.tensor([self.samples, not finished]), "idle")
+        samples, unfinished = (counts // self.replica.size).tolist()
+        if samples:
+            self.together, started = None, time.perf_counter()
+            self.start_outer()
+            with clock.section("comm"):
+                drift = self._average(self.samples / samples)
+            if self.outer:
+                self._step_outer(self.outer)
+            seconds = time.perf_counter() - started
+            self.after_round(samples, math.sqrt(self.everyone.all_reduce(drift, "idle")), seconds)
+        self.steps = self.samples = 0
+        return not unfinished
 
-        total = torch.tensor([self._samples])
-        with self._clock.section("idle"):  # the first collective is where a replica waits for slower ones
-            self._reduce(total, MPI.SUM)
-        weight = self._samples / int(total)
-        with self._clock.section("comm"):
-            self._move_parameters_in()
-            for flat in self._flats:
-                self._reduce(flat.buffer.mul_(weight), MPI.SUM)
-            for kind in by_type(self._buffers()):
-                self._average_buffers(kind, weight)
-        self._steps = self._samples = 0
+    def _average(self, weight: float) -> torch.Tensor:
+        """Returns this rank's part of the mean squared distance of the replicas from their mean."""
+        self._move_parameters_in()
+        moved = sum(float(self.mean.of_weights(flat.buffer, weight)) / holders for flat, holders in self._flats)
+        for kind in by_type(self.buffers()):
+            self.mean.of_buffers(kind, weight)
+        return torch.tensor(weight * moved, dtype=torch.float64)
 
-    def _average_buffers(self, buffers: list[torch.Tensor], weight: float) -> None:
-        """Statistics are averaged, counters take the largest value, and what all replicas agree on stays exact."""
-        from mpi4py import MPI
-
-        wide = torch.float64 if buffers[0].is_floating_point() or buffers[0].is_complex() else torch.int64
-        parts = [torch.view_as_real(buffer) if buffer.is_complex() else buffer for buffer in buffers]
-        values = torch.cat([part.reshape(-1) for part in parts]).to("cpu", wide)
-        result = self._reduce(values.clone(), MPI.MAX)
-        if wide.is_floating_point:
-            agreed = self._reduce(values.clone(), MPI.MIN) == result
-            result = result.where(agreed, self._reduce(values * weight, MPI.SUM))
-        for part, chunk in zip(parts, result.split([part.numel() for part in parts]), strict=True):
-            part.copy_(chunk.view(part.shape))
+    def _step_outer(self, outer: torch.optim.SGD) -> None:
+        pairs = list(zip(outer.param_groups[0]["params"], (flat.buffer for flat, _ in self._flats), strict=True))
+        for anchor, mean in pairs:
+            anchor.grad = mean.neg_().add_(anchor)
+        outer.step()
+        for anchor, mean in pairs:
+            mean.copy_(anchor)
 
     def _move_parameters_in(self) -> None:
         """Once is nearly always enough, but cuDNN's recurrent layers move their weights to a buffer of their own."""
-        for flat in self._flats:
+        for flat, _ in self._flats:
             for parameter, view in zip(flat.tensors, flat.views, strict=True):
                 if parameter.data_ptr() != view.data_ptr():
                     parameter.data = view.copy_(parameter.detach())
-
-    def _reduce(self, tensor: torch.Tensor, operation: Op) -> torch.Tensor:
-        from mpi4py import MPI
-
-        for chunk in tensor.split(_MOST_ELEMENTS):
-            host = chunk.cpu()  # the same memory, unless the tensor is on a GPU
-            self._communicator.Allreduce(MPI.IN_PLACE, host.numpy(), operation)
-            if host is not chunk:
-                chunk.copy_(host)
-        size = self._communicator.Get_size()
-        self._clock.bytes_sent += 2 * tensor.nbytes * (size - 1) // size
-        return tensor

@@ -1,63 +1,52 @@
 """Dynamic batch sizes (Ye et al., arXiv 2007.11831): faster replicas take more of each global batch.
 
-Gradients are weighted by samples, so shares change who computes what, and never the result.
+Gradients are weighted by samples, so shares change who computes what, and never the result. Waiting is left out of a
+replica's time: with it, all would seem equally slow.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Literal
-
+import numpy as np
 import torch
 
-from hpcpar.parallel.replicas.shares import Shares, apportion
+from hpcpar.config.experiment import Dbs
+from hpcpar.parallel.replicas.pacing import Array, Pacer, fastest_shares
+from hpcpar.parallel.replicas.shares import Shares
 from hpcpar.runtime.group import Group
-
-_WORTH_MOVING = 0.05  # the least gain in step time for which shares change; below it lies noise
-
-
-def rebalance(sizes: Sequence[int], speeds: Sequence[float]) -> tuple[int, ...]:
-    """Shares in proportion to each replica's samples a second, if the slowest replica would finish sooner with them."""
-
-    def slowest(shares: Sequence[int]) -> float:
-        return max(share / speed for share, speed in zip(shares, speeds, strict=True))
-
-    proposed = apportion(sum(sizes), speeds, least=1)
-    return tuple(proposed if slowest(proposed) < (1 - _WORTH_MOVING) * slowest(sizes) else sizes)
 
 
 class DynamicShares(Shares):
-    def __init__(self, batch: int, replicas: int, every: int | Literal["epoch"], everyone: Group) -> None:
+    def __init__(self, batch: int, replicas: int, settings: Dbs, everyone: Group) -> None:
         super().__init__(batch, replicas)
-        self._every = every
+        self._settings = settings
         self._everyone = everyone
-        self._steps = self._samples = 0
-        self._seconds = self._counted_until = 0.0
+        self._pacer = Pacer(self.sizes, settings.max_share)
+        self._counts: list[bool] = []  # for each lap of the clock, whether it ends a step that is to be believed
+        self._last_lap = 0.0
+        self._steps = 0
 
     def start_epoch(self) -> None:
-        if self._every == "epoch" and self._steps:
-            self._rebalance()
-        self._counted_until = self._busy_seconds()  # validation lies between epochs, and does not count
+        if self._settings.every == "epoch" and any(self._counts):
+            # The published rule: each share in proportion to the old one over its time.
+            each = self._step_times().sum(0) / self.sizes
+            self.sizes = fastest_shares(sum(self.sizes), [0.0] * len(each), each.tolist(), self._settings.max_share)
+        self._lap(counts=False)  # validation lies between epochs
 
     def after_step(self, samples: int) -> None:
         self._steps += 1
-        now = self._busy_seconds()
-        if self._steps > 1:  # the first step also warms up libraries and caches
-            self._samples += samples
-            self._seconds += now - self._counted_until
-        self._counted_until = now
-        if self._every != "epoch" and self._steps % self._every == 0:
-            self._rebalance()
+        # The first step also warms up libraries and caches.
+        self._lap(counts=self._steps > 1 and samples == sum(self.sizes))
+        if self._settings.every != "epoch" and self._steps % self._settings.every == 0 and any(self._counts):
+            self._pacer.sizes = self.sizes
+            self.sizes = self._pacer.observe(self._step_times())
 
-    def _busy_seconds(self) -> float:
-        """Waiting is left out: with it, all replicas would seem equally slow."""
-        seconds = self._everyone.clock.seconds()
-        return seconds["compute"] + seconds["data"]
+    def _lap(self, counts: bool) -> None:
+        self._everyone.clock.lap()
+        self._counts.append(counts)
 
-    def _rebalance(self) -> None:
-        speed = self._samples / self._seconds if self._samples else 0.0
-        measured = self._everyone.all_gather(torch.tensor([speed], dtype=torch.float64))
-        speeds = measured.view(len(self.sizes), -1).amin(1).tolist()  # a replica is as fast as its slowest rank
-        if min(speeds) > 0:
-            self.sizes = rebalance(self.sizes, speeds)
-            self._samples, self._seconds = 0, 0.0
+    def _step_times(self) -> Array:
+        """Steps x replicas. A replica is as fast as its slowest rank."""
+        laps = [self._last_lap, *self._everyone.clock.take_laps()]
+        own, self._last_lap, self._counts = np.diff(laps)[self._counts], laps[-1], []
+        times = self._everyone.all_gather(torch.from_numpy(own)).numpy()
+        return np.maximum(times.reshape(len(self.sizes), -1, len(own)).max(1).T, 1e-9)

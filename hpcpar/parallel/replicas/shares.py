@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+
+Turn = tuple[int, int]  # a global batch of the epoch, and the replica whose share of it to take
 
 
-def apportion(total: int, weights: Sequence[float], least: int = 0) -> list[int]:
-    """Whole numbers in proportion to `weights` that always sum to `total`, none below `least` (largest remainders)."""
-    free = list(range(len(weights)))
-    while True:
-        left, weight = total - least * (len(weights) - len(free)), sum(weights[index] for index in free)
-        quotas = {index: left * weights[index] / weight for index in free}
-        above = [index for index in free if quotas[index] >= least]
-        if len(above) in (0, len(free)):
-            break
-        free = above
-    parts = [max(int(quotas.get(index, 0)), least) for index in range(len(weights))]
-    for index in sorted(free, key=lambda index: parts[index] - quotas[index])[: total - sum(parts)]:
+def apportion(total: int, weights: Sequence[float]) -> list[int]:
+    """Whole numbers in proportion to `weights` that always sum to `total` (largest remainders)."""
+    whole = sum(weights)
+    quotas = [total * weight / whole for weight in weights]
+    parts = [int(quota) for quota in quotas]
+    for index in sorted(range(len(parts)), key=lambda index: parts[index] - quotas[index])[: total - sum(parts)]:
         parts[index] += 1
     return parts
 
@@ -31,11 +27,15 @@ class Shares:
         """Each replica's number of consecutive samples, in a batch of this size."""
         return self.sizes if samples == sum(self.sizes) else apportion(samples, self.sizes)
 
+    def turns(self, batches: range, replica: int, first_step: int | None) -> Iterator[Turn]:
+        """What a replica takes of these batches. `first_step` is the number of the epoch's first, in training."""
+        return ((batch, replica) for batch in batches)
+
     def start_epoch(self) -> None:
         pass
 
     def after_step(self, samples: int) -> None:
-        """`samples` is how many this replica took."""
+        """`samples` is the size of the global batch."""
 
 
 class FilledShares(Shares):

@@ -14,6 +14,16 @@ Buffers = Callable[[], list[torch.Tensor]]  # asked anew each time, since a modu
 
 
 class Sync(Protocol):
+    @property
+    def team(self) -> Group:
+        """The ranks that take this optimiser step together."""
+
+    @property
+    def alone(self) -> bool:
+        """Whether that is this replica alone, on the mean loss of its own part of the batch."""
+
+    def before_step(self, step: int) -> None: ...
+
     def after_backward(self) -> None: ...
 
     def after_step(self, samples: int) -> None:
@@ -26,9 +36,15 @@ class Sync(Protocol):
 class GradientSum:
     """Each loss is already weighted by its part of the batch, so the sum of the gradients is that of the mean."""
 
-    def __init__(self, stages: Sequence[StageSum]) -> None:
+    alone = False
+
+    def __init__(self, stages: Sequence[StageSum], team: Group) -> None:
         """A rank that holds two stages lists them in order, as its peers do."""
         self._stages = stages
+        self.team = team
+
+    def before_step(self, step: int) -> None:
+        pass
 
     def after_backward(self) -> None:
         for stage in self._stages:

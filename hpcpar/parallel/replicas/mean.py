@@ -1,0 +1,73 @@
+"""The weighted mean of tensors over the replicas, through MPI and in place.
+
+A buffer goes in pieces. Each then stays in the cache while it is scaled, summed and compared with the mean; it fits a
+small pinned buffer on its way from a GPU; and it stays below the 2^31 elements that many MPI libraries can count.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import torch
+
+from hpcpar.runtime.clock import Clock
+
+if TYPE_CHECKING:
+    from mpi4py.MPI import Intracomm
+
+_PIECE_BYTES = {"cpu": 2**20, "cuda": 2**26}
+
+
+class Mean:
+    def __init__(self, twins: Intracomm, gpu_aware: bool, clock: Clock) -> None:
+        """`twins` joins the ranks that hold the same tensors in each replica."""
+        self._twins = twins
+        self._gpu_aware = gpu_aware
+        self._clock = clock
+        self._pinned: torch.Tensor | None = None
+
+    def of_weights(self, buffer: torch.Tensor, weight: float) -> torch.Tensor:
+        """Returns the squared distance that the buffer has moved."""
+        moved = torch.zeros((), dtype=torch.float64, device=buffer.device)
+        pieces = _pieces(torch.view_as_real(buffer).view(-1) if buffer.is_complex() else buffer)
+        scratch = torch.empty_like(pieces[0])
+        for piece in pieces:
+            mean = self.reduce(torch.mul(piece, weight, out=scratch[: len(piece)]))
+            moved += torch.dot(piece.sub_(mean), piece)
+            piece.copy_(mean)
+        return moved
+
+    def of_buffers(self, buffers: list[torch.Tensor], weight: float) -> None:
+        """Statistics are averaged, counters take the largest value, and what all replicas agree on stays exact."""
+        wide = torch.float64 if buffers[0].is_floating_point() or buffers[0].is_complex() else torch.int64
+        parts = [torch.view_as_real(buffer) if buffer.is_complex() else buffer for buffer in buffers]
+        values = torch.cat([part.reshape(-1) for part in parts]).to("cpu", wide)
+        result = self.reduce(values.clone(), "MAX")
+        if wide.is_floating_point:
+            agreed = self.reduce(values.clone(), "MIN") == result
+            result = result.where(agreed, self.reduce(values * weight))
+        for part, chunk in zip(parts, result.split([part.numel() for part in parts]), strict=True):
+            part.copy_(chunk.view(part.shape))
+
+    def reduce(self, tensor: torch.Tensor, operation: str = "SUM") -> torch.Tensor:
+        from mpi4py import MPI
+
+        for piece in _pieces(tensor):
+            staged = piece if piece.is_cpu or self._gpu_aware else self._staging(piece).copy_(piece)
+            if staged.is_cuda:
+                torch.cuda.current_stream(staged.device).synchronize()  # MPI knows nothing of streams
+            self._twins.Allreduce(MPI.IN_PLACE, staged if staged.is_cuda else staged.numpy(), getattr(MPI, operation))
+            if staged is not piece:
+                piece.copy_(staged)
+        size = self._twins.Get_size()
+        self._clock.bytes_sent += 2 * tensor.nbytes * (size - 1) // size
+        return tensor
+
+    def _staging(self, piece: torch.Tensor) -> torch.Tensor:
+        if self._pinned is None:
+            self._pinned = torch.empty(_PIECE_BYTES["cuda"], dtype=torch.uint8, pin_memory=True)
+        return self._pinned[: piece.nbytes].view(piece.dtype)
+
+
+def _pieces(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    return tensor.split(_PIECE_BYTES[tensor.device.type] // tensor.itemsize)

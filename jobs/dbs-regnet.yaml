@@ -1,0 +1,9 @@
+# The published set-up of dynamic batch sizes with RegNetY-400MF. It also uses data.name: cifar100.
+name: dbs-regnet
+model: {name: regnet_y_400mf, args: {norm: group, small_images: true}}
+data: {name: cifar10, augment: true}
+optimizer: {name: sgd, lr: 0.01, args: {momentum: 0.9}, lr_schedule: one_cycle}
+train: {epochs: 10, batch_size: 64}
+parallel:
+  replicas: 4
+  dbs: {every: epoch}
