@@ -23,7 +23,6 @@ from hpcpar.runtime.clock import Clock
 from hpcpar.runtime.device import Binding
 from hpcpar.runtime.world import World
 from hpcpar.training.compose import compose
-from hpcpar.training.objective import Tally
 
 EXPERIMENT = {
     "name": "planner",
@@ -53,7 +52,7 @@ def compare(rank, folder):
         world.everyone.wait_for_all(world.device)
         started = time.perf_counter()
         for portion in itertools.islice(portions, STEPS):
-            trainer.train_step(0, portion, Tally())
+            trainer.train_step(0, portion)
         world.everyone.wait_for_all(world.device)
         return time.perf_counter() - started
 

@@ -1,11 +1,14 @@
+import ctypes.util
 import os
 import shutil
 import socket
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
 import pytest
+import yaml
 from hypothesis import settings
 
 pytest.register_assert_rewrite("support")
@@ -59,6 +62,24 @@ def cluster(_cluster, monkeypatch):
         monkeypatch.setenv(name, value)
     yield
     subprocess.run(["scancel", "--partition=main"], check=True)
+
+
+@pytest.fixture
+def site(tmp_path, lacking):
+    def make(library=None, **keys):
+        env = {"MASTER_ADDR": "127.0.0.1", "OMP_NUM_THREADS": "1"}
+        if library == "openmpi":
+            if not shutil.which("mpirun.openmpi"):
+                lacking("needs Open MPI")
+            env["MPI4PY_LIBMPI"] = ctypes.util.find_library("mpi")
+        elif library == "mpich" and not Path(sys.prefix, "bin/mpiexec.hydra").exists():
+            lacking("needs the mpich wheel")
+        path = tmp_path / "site.yaml"
+        base = {"name": "lab", "partition": "main", "gpus_per_node": 2, "cpus_per_node": 8, "env": env}
+        path.write_text(yaml.safe_dump({**base, **keys}))
+        return path
+
+    return make
 
 
 def _free_ports(count):

@@ -43,6 +43,10 @@ def _keys(section, prefix=""):
 
 def test_every_key_and_column_is_described():
     columns = [column for table in TABLES.values() for column in table]
-    for page, names in (("experiments data", _keys(Experiment)), ("sites", _keys(Site)), ("results", columns)):
+    for page, names in (
+        ("experiments data replicas restarts", _keys(Experiment)),
+        ("sites", _keys(Site)),
+        ("results", columns),
+    ):
         text = "".join((ROOT / f"docs/{name}.md").read_text() for name in page.split())
         assert [name for name in names if f"`{name}`" not in text] == []

@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Annotated
 
@@ -25,6 +25,10 @@ Overrides = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a key, as in train.epochs=5. Repeatable.")
 ]
 Out = Annotated[Path | None, typer.Option(metavar="DIR", help="The run directory, in place of runs/<name>-<time>.")]
+Wait = Annotated[bool, typer.Option("--wait", help="Show the job's progress until it ends.")]
+Local = Annotated[bool, typer.Option("--local", help="Run on this machine, in the foreground.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Show the script and try a few steps on CPU.")]
+NoCheck = Annotated[bool, typer.Option("--no-check", help="Do not build the model and data beforehand.")]
 
 
 @app.callback()
@@ -41,29 +45,57 @@ def submit(
     account: Account = None,
     overrides: Overrides = None,
     out: Out = None,
-    wait: Annotated[bool, typer.Option("--wait", help="Show the job's progress until it ends.")] = False,
-    local: Annotated[bool, typer.Option("--local", help="Run on this machine, in the foreground.")] = False,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the script and try a few steps on CPU.")] = False,
-    no_check: Annotated[bool, typer.Option("--no-check", help="Do not build the model and data beforehand.")] = False,
+    wait: Wait = False,
+    local: Local = False,
+    dry_run: DryRun = False,
+    no_check: NoCheck = False,
 ) -> None:
     """Submit an experiment to Slurm."""
     from hpcpar.launch import submission
     from hpcpar.launch.job import Job, slurm_is_here
     from hpcpar.results.progress import Display
 
-    display = Display(sys.stdout)
-    with _bad_input_exits_2():
+    with _bad_input_exits_2(), closing(Display(sys.stdout)) as display:
         unasked = not (local or site or dry_run or slurm_is_here())
         job = Job.read(experiment, "local" if local or unasked else site or "generic", overrides or (), account)
         if unasked:
             display.say("There is no Slurm on this machine, so the job runs locally.")
-        try:
-            if dry_run:
-                succeeded = submission.rehearse(job, out, not no_check, display)
-            else:
-                succeeded = submission.submit(job, out, wait, not no_check, display)
-        finally:
-            display.close()
+        if dry_run:
+            succeeded = submission.rehearse(job, out, not no_check, display)
+        else:
+            succeeded = submission.submit(job, out, wait, not no_check, display)
+    raise typer.Exit(0 if succeeded else 1)
+
+
+@app.command()
+def resume(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="The run directory.", show_default=False)],
+    site: Site = None,
+    account: Account = None,
+    overrides: Overrides = None,
+    allow: Annotated[
+        list[str] | None, typer.Option(metavar="KEY", help="Accept a change that alters the maths. Repeatable.")
+    ] = None,
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="Go on in a copy, and leave RUN as it is.")] = None,
+    wait: Wait = False,
+    local: Local = False,
+    dry_run: DryRun = False,
+    no_check: NoCheck = False,
+) -> None:
+    """Go on with a run from its newest checkpoint."""
+    from hpcpar.launch import submission
+    from hpcpar.launch.resumption import Resumption
+    from hpcpar.results.progress import Display
+
+    with _bad_input_exits_2(), closing(Display(sys.stdout)) as display:
+        resumption = Resumption(run, "local" if local else site, overrides or (), account, allow or ())
+        if resumption.finished:
+            display.say("This run has completed, and is not run again. To train on, raise train.epochs with --set.")
+            succeeded = True
+        elif dry_run:
+            succeeded = submission.rehearse(resumption.job_to_check, out or run, not no_check, display)
+        else:
+            succeeded = resumption.submit(out, wait, not no_check, display)
     raise typer.Exit(0 if succeeded else 1)
 
 

@@ -24,8 +24,10 @@ from hpcpar.config.values import (
     EveryOrTime,
     GpuShare,
     Grids,
+    Hours,
     Line,
     Location,
+    Moments,
     Whole,
     one_of,
 )
@@ -68,6 +70,7 @@ class Train(Section):
     sync_batchnorm: bool = False
     clip_grad_norm: Annotated[float, Field(gt=0)] | None = None
     grad_distance: bool = False
+    deterministic: bool = False
 
 
 class Spatial(Section):
@@ -142,8 +145,18 @@ class Parallel(Section):
         return self.averaging is not None and self.replicas > 1
 
 
+class Checkpoint(Section):
+    enabled: bool = True
+    every: EveryOrTime = timedelta(minutes=30)
+    keep: Count = 3
+    best: bool = True
+
+
 class Resources(Section):
     time: Duration = timedelta(hours=1)
+    budget: Hours | None = None
+    retries: Whole = 3
+    watchdog: Moments | None = None
     gpus_per_rank: GpuShare | None = None
     gpu_map: Annotated[list[Whole], Field(min_length=1)] | None = None
     cpus_per_rank: Count | None = None
@@ -154,12 +167,14 @@ class Experiment(Section):
     seed: Annotated[Whole, Field(lt=2**63)] = 0
     workdir: Location = Path()
     model: Model
+    init_from: Location | None = None
     data: Data
     loss: Loss = Field(default_factory=Loss)
     optimizer: Optimizer = Field(default_factory=Optimizer)
     train: Train
     parallel: Parallel = Field(default_factory=Parallel)
     faults: Faults = Field(default_factory=Faults)
+    checkpoint: Checkpoint = Field(default_factory=Checkpoint)
     resources: Resources = Field(default_factory=Resources)
 
     @property
@@ -200,4 +215,5 @@ def read_experiment(path: Path, overrides: Iterable[str] = ()) -> tuple[Experime
     workdir = (path.parent / experiment.workdir).resolve()
     root = experiment.data.root or (datasets.default_root() if experiment.data.name in datasets.PUBLIC else None)
     data = experiment.data.model_copy(update={"root": root and workdir / root})
-    return experiment.model_copy(update={"workdir": workdir, "data": data}), document
+    init_from = experiment.init_from and workdir / experiment.init_from
+    return experiment.model_copy(update={"workdir": workdir, "data": data, "init_from": init_from}), document

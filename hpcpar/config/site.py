@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import shlex
+from datetime import timedelta
 from pathlib import Path
 from typing import Annotated
 
@@ -14,7 +15,7 @@ from hpcpar.config.errors import InputError, suggest
 from hpcpar.config.reader import read_document
 from hpcpar.config.schema import Section, validate
 from hpcpar.config.shipped import shipped
-from hpcpar.config.values import Count, Line, Whole, one_of, one_or_more
+from hpcpar.config.values import Count, Line, Moments, Whole, one_of, one_or_more
 
 _OF_THE_NODES = ("MASTER_", "GLOO_", "NCCL_", "MPI", "OMPI_", "I_MPI_", "HYDRA_", "UCX_", "FI_")
 
@@ -49,6 +50,9 @@ class Site(Section):
     launcher: Annotated[Line, AfterValidator(_command)] = "srun"
     mpi: Line | None = None
     gpu_aware_mpi: bool = False
+    continuation: Annotated[str, one_of("requeue", "chain", "none")] = "requeue"
+    chain_length: Annotated[Count, Field(le=1000)] = 4
+    warning: Moments = timedelta(minutes=2)
     directives: Annotated[list[Annotated[Line, AfterValidator(_directive)]], one_or_more] = Field(default_factory=list)
     setup: Annotated[list[str], one_or_more] = Field(default_factory=list)
     env: dict[Annotated[str, AfterValidator(_variable)], str] = Field(default_factory=dict)

@@ -105,8 +105,20 @@ def _every_or_time(value: Any) -> int | Literal["epoch"] | timedelta:
     raise ValueError(f"Expected a number of steps, the word epoch, or a time such as 30s, but got {value!r}.")
 
 
-def _in_seconds(every: Any) -> Any:
-    return f"{every.total_seconds():f}".rstrip("0").rstrip(".") + "s" if isinstance(every, timedelta) else every
+def _with_unit(value: Any) -> Any:
+    """A length of time in the largest unit that keeps it whole."""
+    if not isinstance(value, timedelta):
+        return value
+    seconds = value.total_seconds()
+    unit = next((unit for unit in "hm" if seconds % _UNITS[unit] == 0), "s")
+    return f"{seconds / _UNITS[unit]:f}".rstrip("0").rstrip(".") + unit
+
+
+def _duration_in(unit: str) -> PlainValidator:
+    """A bare number counts this unit."""
+    return PlainValidator(
+        lambda value: parse_duration(f"{value}{unit}" if re.fullmatch(r"[\d.]+", str(value)) else value)
+    )
 
 
 def _count_or_auto(value: Any) -> int | Literal["auto"]:
@@ -168,12 +180,12 @@ Count = Annotated[int, BeforeValidator(_whole), Field(ge=1)]
 Line = Annotated[str, AfterValidator(_one_line)]
 Arguments = Annotated[dict[str, Any], BeforeValidator(interpret)]
 Duration = Annotated[timedelta, PlainValidator(parse_duration), PlainSerializer(slurm_time)]
+Hours = Annotated[timedelta, _duration_in("h"), PlainSerializer(_with_unit)]
+Moments = Annotated[timedelta, _duration_in("s"), PlainSerializer(_with_unit)]
 Grids = Annotated[tuple[int, ...] | list[tuple[int, ...]], PlainValidator(_grids), PlainSerializer(crossed)]
 Size = Annotated[tuple[int, ...], PlainValidator(_size), PlainSerializer(crossed)]
 Every = Annotated[int | Literal["epoch"], PlainValidator(_every), PlainSerializer(lambda every: every)]
-EveryOrTime = Annotated[
-    int | Literal["epoch"] | timedelta, PlainValidator(_every_or_time), PlainSerializer(_in_seconds)
-]
+EveryOrTime = Annotated[int | Literal["epoch"] | timedelta, PlainValidator(_every_or_time), PlainSerializer(_with_unit)]
 CountOrAuto = Annotated[int | Literal["auto"], PlainValidator(_count_or_auto), PlainSerializer(lambda count: count)]
 GpuShare = Annotated[float, PlainValidator(_gpu_share)]
 Location = Annotated[Path, BeforeValidator(_path), PlainSerializer(lambda path: str(path).replace("$", "$$"))]

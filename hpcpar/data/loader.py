@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import signal
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -62,6 +63,7 @@ class Loader:
                 num_workers=workers,
                 pin_memory=pin_memory,
                 persistent_workers=True,
+                worker_init_fn=_outlast_sigterm,
                 multiprocessing_context="spawn",  # a fork is not safe once MPI, CUDA or gloo has started
                 generator=torch.Generator(),  # or it would draw from the one that dropout uses
             )
@@ -72,6 +74,11 @@ class Loader:
             return map(self._reader.__getitem__, requests)
         self._queue.requests = requests
         return iter(self._workers)
+
+
+def _outlast_sigterm(worker: int) -> None:
+    """Slurm signals every process, and the rank may need a few more batches before it can save."""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
 
 
 class _Queue:

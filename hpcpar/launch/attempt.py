@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import socket
 import time
+from typing import Any
 
 from hpcpar.config.layout import Layout
 from hpcpar.launch.channel import Channel, Message
 from hpcpar.launch.failures import Failure
 from hpcpar.launch.launchers import Ranks
+from hpcpar.launch.saving import Saver
+from hpcpar.launch.watchdog import Watchdog
 from hpcpar.results.collation import Collator, join_step
 from hpcpar.results.recorder import Recorder
 from hpcpar.results.tables import Row
@@ -17,18 +20,24 @@ _POLL = 0.1
 _GRACE = 1.0  # from the first sign of trouble, for its cause or for Slurm's signal to arrive
 _START_WITHIN = 900.0  # for every rank to connect; container images and cold file systems can take minutes
 _EXIT_WITHIN = 15.0  # for ranks that have finished to exit
-_USUAL_CAUSE = "It was killed (most often for using too much memory), it crashed, or its node failed."
+_USUAL_CAUSE = "It was killed, it crashed, or its node failed."
 
 
 class Attempt:
-    def __init__(self, layout: Layout, channel: Channel, ranks: Ranks, recorder: Recorder) -> None:
+    def __init__(
+        self, layout: Layout, channel: Channel, ranks: Ranks, recorder: Recorder, saver: Saver, watchdog: Watchdog
+    ) -> None:
         self.failures: list[Failure] = []
+        self.stopped = False  # as was asked, before the end of the run
+        self.terminated = False  # whether a rank got SIGTERM
+        self.saver = saver
+        self.watchdog = watchdog
         self._size = layout.size
         self._channel = channel
         self._ranks = ranks
         self._recorder = recorder
-        self._steps = Collator("step", parts=len(layout.reporters))
-        self._rank_rows = Collator("epoch", parts=layout.size)
+        self._steps = Collator("step", len(layout.reporters), first=None)
+        self._rank_rows = Collator("epoch", layout.size, first=None)
         self._hosts: dict[int, str] = {}
         self._hints: dict[int, str] = {}
         self._done: set[int] = set()
@@ -37,26 +46,39 @@ class Attempt:
         self._deadline = float("inf")
 
     @property
-    def completed(self) -> bool:
+    def finished(self) -> bool:
+        """Whether every rank has come to its end, or to its stop, in good order."""
         return len(self._done) == self._size
 
     def advance(self) -> bool:
         """Wait briefly for news and act on it. Returns whether the attempt goes on."""
         # Looked at first: whatever the ranks said before they ended is then already waiting to be read.
         ended, bad_exit = self._ranks.ended, self._ranks.bad_exit()
-        messages = self._channel.receive(0 if ended and self.completed else _POLL)
+        messages = self._channel.receive(0 if ended and self.finished else _POLL)
         for rank, message in messages:
             self._handle(rank, message)
         now = time.monotonic()
-        if self.completed:
+        if self.finished:
             self._deadline = min(self._deadline, now + _EXIT_WITHIN)
             return not ended and now < self._deadline
-        if not messages and all(failure.kind != "launcher" for failure in self.failures):
+        if not self.failures:
+            self._look_after_ranks()
+        if not messages and all(failure.kind not in ("launcher", "unstarted") for failure in self.failures):
             if bad_exit or ended:
-                self._fail(Failure("launcher", f"{bad_exit or 'The launcher ended'} before the ranks had finished."))
+                text = f"{bad_exit or 'The launcher ended'} before the ranks had finished."
+                killed = "was killed" in text
+                self._fail(Failure("launcher" if self._hosts or killed else "unstarted", text))
             elif len(self._hosts) < self._size and now > self._started + _START_WITHIN:
                 self._fail(Failure("launcher", f"Only {len(self._hosts)} of {self._size} ranks started."))
         return now < self._deadline
+
+    def _look_after_ranks(self) -> None:
+        if hang := self.watchdog.hang():
+            self._fail(Failure("hung", f"{hang} The ranks were last seen here:\n{self.watchdog.stacks()}"))
+        elif self._steps.next is not None:
+            self.saver.advance()
+        elif self.saver.stop_wanted:  # they have done nothing yet that could be lost
+            self.stopped, self._deadline = True, 0.0
 
     def _fail(self, failure: Failure) -> None:
         self.failures.append(failure)
@@ -76,16 +98,35 @@ class Attempt:
             case "hint":
                 self._hints[rank] = message["text"]
             case "attributes":
+                for warning in message["values"].pop("warnings", "").splitlines():
+                    self._recorder.warn(warning)
                 self._recorder.describe(**message["values"])
+            case "resumed":
+                self._recorder.rewind(message["step"], message["epoch"])
+                self._steps.next, self._rank_rows.next = message["step"], message["epoch"]
+                self.saver.start(message["damaged"])
+            case "pulse" if rank not in self._done:
+                self.watchdog.note(rank, message)
+            case "terminated":
+                self.terminated = True
+            case "held":
+                self.saver.held(rank, message["place"])
+            case "saved":
+                self._recorder.add_rows("steps", self._whole_rows(rank, "steps", []))  # any that came before `resumed`
+                self.saver.saved(message)
+            case "stopped":
+                self.stopped = True
             case "rows":
                 self._recorder.add_rows(message["table"], self._whole_rows(rank, message["table"], message["rows"]))
             case "failure":
                 self._fail(Failure("echo" if message["echo"] else "raised", f"{who} failed:\n{message['text']}", rank))
             case "done":
                 self._done.add(rank)
+                self.watchdog.forget(rank)
             case "gone" if rank not in self._done and all(failure.rank != rank for failure in self.failures):
                 cause = self._hints.get(rank) or _USUAL_CAUSE
-                self._fail(Failure("vanished", f"{who} ended without an error of its own. {cause}", rank))
+                kind: Any = "unstarted" if self._hints.get(rank) else "vanished"
+                self._fail(Failure(kind, f"{who} ended without an error of its own. {cause}", rank))
 
     def _welcome(self, rank: int, host: str) -> None:
         if rank in self._hosts:

@@ -67,11 +67,14 @@ class Channel:
                 self._read(key.data, messages)
         return messages
 
-    def send(self, rank: int, message: Message) -> None:
+    def send(self, rank: int | None, message: Message) -> None:
         for connection in self._connections.values():
-            if connection.rank == rank:
+            if connection.rank is not None and rank in (None, connection.rank):
                 with contextlib.suppress(OSError):  # its death will be read soon
                     connection.socket.sendall(json.dumps(message).encode() + b"\n")
+
+    def send_to_all(self, message: Message) -> None:
+        self.send(None, message)
 
     def close(self) -> None:
         """Hang up, which tells every rank to leave."""

@@ -42,6 +42,8 @@ def shrink(job: Job, size: list[int] | None, most_samples: int = 8) -> tuple[Job
         "data.workers": min(experiment.data.workers, 1),
         "parallel.replicas": replicas,
         "faults": {},
+        "resources.budget": None,
+        "resources.retries": 0,
         "resources.gpu_map": None,
         "resources.gpus_per_rank": 0,
     }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import shutil
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from hpcpar.config.placement import Placement, place
 from hpcpar.config.reader import Document
 from hpcpar.config.site import Site, read_site
 from hpcpar.launch.script import render_script
+from hpcpar.results.atomic import replacing
 from hpcpar.results.recorder import Recorder
 from hpcpar.results.run_directory import RunDirectory
 
@@ -49,16 +51,32 @@ class Job:
     def script(self, run: RunDirectory) -> str:
         return render_script(self.experiment, self.site, self.placement, run)
 
+    @property
+    def submissions(self) -> int:
+        """How many jobs are queued up front."""
+        resources = self.experiment.resources
+        if self.site.continuation != "chain" or not self.experiment.checkpoint.enabled:
+            return 1
+        return min(
+            self.site.chain_length, math.ceil(resources.budget / resources.time) + 1 if resources.budget else 1000
+        )
+
     def prepare(self, out: Path | None) -> RunDirectory:
         """Make a run directory that holds all that the supervisor needs."""
         run = RunDirectory.create(self.experiment.name, out)
-        resolved = self.experiment.to_yaml()
-        run.experiment.write_text(resolved, encoding="utf-8")
-        run.site.write_text(self.site.to_yaml(), encoding="utf-8")
-        run.script.write_text(self.script(run), encoding="utf-8")
-        recorder = Recorder(run)
-        recorder.describe(
-            name=self.experiment.name, experiment=resolved, site=self.site.name, hpcpar_version=__version__
-        )
-        recorder.publish()
+        self.write(run, Recorder(run))
         return run
+
+    def write(self, run: RunDirectory, recorder: Recorder) -> None:
+        resolved = self.experiment.to_yaml()
+        for path, text in ((run.experiment, resolved), (run.site, self.site.to_yaml()), (run.script, self.script(run))):
+            with replacing(path) as temporary:
+                temporary.write_text(text, encoding="utf-8")
+        recorder.describe(
+            name=self.experiment.name,
+            experiment=resolved,
+            site=self.site.name,
+            path=str(run.path),
+            hpcpar_version=__version__,
+        )
+        recorder.queue()

@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 import shlex
 import sys
+import zlib
+from datetime import timedelta
 from pathlib import Path
 
 import jinja2
@@ -15,6 +17,8 @@ from hpcpar.config.shipped import shipped
 from hpcpar.config.site import Site
 from hpcpar.config.values import slurm_time
 from hpcpar.results.run_directory import RunDirectory, slug
+
+_LONGEST_WARNING = timedelta(seconds=65535)  # that Slurm takes
 
 
 def render_script(experiment: Experiment, site: Site, placement: Placement, run: RunDirectory) -> str:
@@ -31,8 +35,9 @@ def render_script(experiment: Experiment, site: Site, placement: Placement, run:
 
 
 def _directives(experiment: Experiment, site: Site, placement: Placement, run: RunDirectory) -> list[str]:
+    chained = site.continuation == "chain"
     options: dict[str, object] = {
-        "--job-name": slug(experiment.name),
+        "--job-name": slug(experiment.name) + f"-{zlib.crc32(bytes(run.path)):08x}" * chained,
         "--account": site.account,
         "--partition": site.partition,
         "--time": slurm_time(experiment.resources.time),
@@ -43,6 +48,10 @@ def _directives(experiment: Experiment, site: Site, placement: Placement, run: R
         **_gpu_request(site, placement),
         "--output": _log_pattern(run.job_log),
         "--open-mode": "append",
+        # Slurm may signal up to a minute early, so a short job must not ask for too long a warning.
+        "--signal": f"B:USR2@{min(site.warning, experiment.resources.time / 4, _LONGEST_WARNING).seconds}",
+        "--requeue": site.continuation == "requeue" or None,
+        "--dependency": "singleton" if chained else None,  # jobs of one name then run one after another
     }
     for directive in site.directives:
         name, equals, value = directive.partition("=")

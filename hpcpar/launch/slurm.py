@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import io
+import math
 import os
 import re
 import subprocess
@@ -12,6 +13,7 @@ from pathlib import Path
 
 from hpcpar.config.errors import InputError
 from hpcpar.config.site import Site
+from hpcpar.config.values import parse_duration
 from hpcpar.results.run_directory import RunDirectory
 
 FORGOTTEN = "UNKNOWN"  # as a job is some minutes after it ends
@@ -27,6 +29,10 @@ ENDED = {
     "TIMEOUT",
 }
 _DEFAULTS = ("account", "partition", "qos", "reservation")  # options that users set once, in their shell
+
+
+class RefusedError(InputError):
+    """Slurm has certainly not taken the job."""
 
 
 def submit(run: RunDirectory, site: Site) -> str:
@@ -60,10 +66,8 @@ def submit(run: RunDirectory, site: Site) -> str:
     except submitit.core.utils.FailedJobError as error:
         if "timed out" in str(error):  # Slurm may have taken the job all the same, and the job needs its directory
             raise InputError(f"{error}\nLook in squeue before you submit again.", place=str(run.script)) from None
-        run.discard()
         advice = "Check the site file and the experiment's resources; --dry-run shows the script."
-        raise InputError(f"Slurm refused the job:\n{error}\n{advice}", place=f"site {site.name}") from None
-    run.job_id.write_text(f"{job_id}\n")
+        raise RefusedError(f"Slurm refused the job:\n{error}\n{advice}", place=f"site {site.name}") from None
     return job_id
 
 
@@ -78,8 +82,27 @@ def job_state(job_id: str) -> str | None:
     return answer.stdout.strip() or FORGOTTEN
 
 
-def why_terminated(job_id: str) -> str:
-    """Why Slurm sent SIGTERM to the job that we are in: `time limit`, `preempted`, `requeued` or `cancelled`.
+def restart_count() -> int:
+    return int(os.environ.get("SLURM_RESTART_COUNT", 0))
+
+
+def cluster_name() -> str | None:
+    answer = None if "SLURM_CLUSTER_NAME" in os.environ else _ask("scontrol", "show", "config", timeout=10)
+    found = answer and re.search(r"^ClusterName\s*= (\S+)", answer.stdout, re.MULTILINE)
+    return found[1] if found else os.environ.get("SLURM_CLUSTER_NAME")
+
+
+def seconds_left(job_id: str) -> float:
+    """Until the job's time limit; infinite if it has none, or Slurm does not say."""
+    answer = _ask("squeue", "--noheader", "--format=%L", f"--jobs={job_id}", timeout=10)
+    try:
+        return parse_duration(answer.stdout if answer else "").total_seconds()
+    except ValueError:
+        return math.inf
+
+
+def why_terminated(job_id: str) -> str | None:
+    """Why Slurm is ending the job that we are in, if it is: `time limit`, `preempted`, `requeued` or `cancelled`.
 
     The job's state is COMPLETING in each case, so the reason has to be read from other fields.
     """
@@ -89,9 +112,22 @@ def why_terminated(job_id: str) -> str:
         return "time limit"
     if fields.get("StartTime", "") <= fields.get("PreemptTime", "None") != "None":  # not in an earlier attempt
         return "preempted"
-    if int(fields.get("Restarts", 0)) > int(os.environ.get("SLURM_RESTART_COUNT", 0)):
+    if int(fields.get("Restarts", 0)) > restart_count():
         return "requeued"
-    return "cancelled" if fields.get("JobState") in ("COMPLETING", "CANCELLED") else "SIGTERM"
+    if fields.get("Reason") == "NodeDown" or fields.get("JobState") == "NODE_FAIL":
+        return "node failure"
+    return "cancelled" if fields.get("JobState") in ("COMPLETING", "CANCELLED") else None
+
+
+def requeue(job_id: str) -> str | None:
+    """Returns why Slurm would not."""
+    answer = _ask("scontrol", "requeue", job_id)
+    return "scontrol did not answer" if answer is None else answer.stderr.strip() if answer.returncode else None
+
+
+def cancel_pending(job_ids: list[str]) -> None:
+    if job_ids:
+        _ask("scancel", "--state=PENDING", *job_ids, timeout=10)
 
 
 def _ask(*command: str, timeout: float = 60) -> subprocess.CompletedProcess[str] | None:

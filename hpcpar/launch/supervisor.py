@@ -7,9 +7,10 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import math
 import os
+import shutil
 import signal
-import socket
 import sys
 import tempfile
 import time
@@ -20,80 +21,190 @@ from pathlib import Path
 
 from hpcpar.config.errors import InputError
 from hpcpar.config.layout import Layout
-from hpcpar.launch import slurm
+from hpcpar.launch import continuing, failures, slurm
 from hpcpar.launch.attempt import Attempt
 from hpcpar.launch.channel import Channel
-from hpcpar.launch.failures import explain
+from hpcpar.launch.continuing import Ending
 from hpcpar.launch.job import Job
 from hpcpar.launch.launchers import Ranks
+from hpcpar.launch.ownership import Ownership, owning
+from hpcpar.launch.saving import Saver
+from hpcpar.launch.watchdog import Watchdog
 from hpcpar.results.history import FINAL_STATES, History
 from hpcpar.results.progress import Display, report_failure
 from hpcpar.results.recorder import Recorder
 from hpcpar.results.run_directory import RunDirectory
 
+_MARGIN = 5.0  # seconds before a limit, beyond twice the measured time to pause and save
+_RESTARTED_HERE = ("rank lost", "hung")
+
 
 def supervise(run: RunDirectory, display: Display, slurm_job_id: str = "", task: str = "train") -> History:
-    """Run a prepared directory to its end. The ranks' `task` is `train` or `verify`."""
-    recorder = Recorder(run)
-    if recorder.history.state in FINAL_STATES or not run.claim(slurm_job_id or f"{socket.gethostname()}-{os.getpid()}"):
-        message = "Another job has already run here, and a run is never overwritten. Submit the experiment anew."
-        raise InputError(message, place=str(run.path))
-    # Leaving the stack hangs up on the ranks and waits for them. The end is recorded first: SIGKILL may be near.
-    with _caught_signals() as signals, ExitStack() as stack:
+    """Run a prepared directory until it ends or must stop. The ranks' `task` is `train` or `verify`."""
+    with _caught_signals() as signals, owning(run, slurm_job_id) as ownership:
+        supervisor = _Supervisor(run, ownership, signals, display, slurm_job_id, task)
+        supervisor.see_through()
+    return supervisor.recorder.history
+
+
+class _Supervisor:
+    def __init__(
+        self,
+        run: RunDirectory,
+        ownership: Ownership,
+        signals: list[signal.Signals],
+        display: Display,
+        job_id: str,
+        task: str,
+    ) -> None:
+        self.recorder = Recorder(run, ownership.scratch)
+        self._run = run
+        self._ownership = ownership
+        self._signals = signals
+        self._display = display
+        self._job_id = job_id
+        self._task = task
+
+    def see_through(self) -> None:
+        history = self.recorder.history
+        if history.state in FINAL_STATES:
+            message = f"This run has ended as {history.state}, and a run is never overwritten. Use hpcpar resume."
+            raise InputError(message, place=str(self._run.path))
         try:
-            attempt = _start(run, recorder, slurm_job_id, task, stack)
-            while not signals and attempt.advance():
-                recorder.publish_if_due()
-                display.update(recorder.history)
+            job = Job.read(self._run.experiment, self._run.site)
+            ending = self._attempts(job)
+        except _ReplacedError:
+            raise InputError("Another attempt has taken this run over.", place=str(self._run.path)) from None
         except Exception as error:
-            recorder.end("failed", "failed", str(error) if isinstance(error, InputError) else traceback.format_exc())
-            return recorder.history
-        if attempt.completed:
-            recorder.end("completed", "completed")
-        elif signals:
-            by_slurm = slurm_job_id and signals[0] == signal.SIGTERM
-            reason = slurm.why_terminated(slurm_job_id) if by_slurm else signals[0].name
-            recorder.end("cancelled" if reason == "cancelled" else "interrupted", reason, f"Stopped: {reason}.")
-        elif slurm_job_id and slurm.why_terminated(slurm_job_id) == "preempted":
-            # With a grace time, Slurm signals only the ranks at first. Leaving now would count as failing, and the job
-            # would not be requeued; so wait for our own signal, which ends the grace time.
-            recorder.end("interrupted", "preempted", "Stopped: preempted.")
-            while not signals:
-                time.sleep(0.2)
-        else:
-            recorder.end("failed", "failed", explain(attempt.failures, run))
-    return recorder.history
+            self.recorder.end(
+                "failed", "failed", str(error) if isinstance(error, InputError) else traceback.format_exc()
+            )
+            return
+        self.recorder.publish()
+        self._ownership.end()
+        if self._job_id and (how := continuing.hand_on(job, self._run, ending, self._job_id)):
+            self._display.say(how)
+            history.handed_on = True
+
+    def _attempts(self, job: Job) -> Ending:
+        history, resources = self.recorder.history, job.experiment.resources
+        if job.site.continuation == "chain" and continuing.cancelled_earlier(self._run, history, self._job_id):
+            return self._record(Ending("cancelled", "cancelled", "Stopped: cancelled."), late=True)
+        if history.state == "running":
+            self._record(Ending("interrupted", "lost"), late=True)
+        limit = time.monotonic() + (slurm.seconds_left(self._job_id) if self._job_id else math.inf)
+        while not (refusal := continuing.refusal(history, resources, self._lead(0))):
+            ending = self._attempt(job, limit)
+            if ending.reason not in _RESTARTED_HERE or self._task != "train" or self._signals:
+                return ending
+            self._display.say(ending.error)
+        return self._record(refusal)
+
+    def _attempt(self, job: Job, limit: float) -> Ending:
+        history, budget, memory = (
+            self.recorder.history,
+            job.experiment.resources.budget,
+            failures.MemoryWatch(self._run.launcher_log),
+        )
+        spent_at = time.monotonic() + (budget.total_seconds() - history.seconds_spent if budget else math.inf)
+        stop: Ending | None = None
+        # Leaving the stack hangs up on the ranks, and waits for them.
+        with ExitStack() as stack:
+            attempt = self._start(job, stack)
+            while self._signals.count(signal.SIGINT) < 2 and attempt.advance():
+                if not self._ownership.holds():
+                    raise _ReplacedError
+                if stop is None and (stop := self._reason_to_stop(attempt, limit, spent_at)):
+                    attempt.saver.stop_wanted = True
+                    self._display.say(
+                        f"Stopping ({stop.reason}): saving first."
+                        + " Ctrl-C again stops at once." * (stop.reason == "SIGINT")
+                    )
+                    if signal.SIGTERM in self._signals:  # SIGKILL may come before the ranks have saved
+                        self._record(stop)
+                self.recorder.publish_if_due()
+                self._display.update(history)
+            if attempt.finished and not attempt.stopped:
+                return self._record(Ending("completed", "completed"))
+            if (
+                self._job_id
+                and not (stop and stop.state == "cancelled")
+                and (why := slurm.why_terminated(self._job_id))
+            ):
+                stop = _stopped(why)  # its signal may have reached the launcher first
+            stop = stop or self._reason_to_stop(attempt, limit, spent_at)
+            # What a signal breaks on its way is no error of the user's.
+            if stop and (attempt.terminated or self._signals or not failures.is_final(attempt.failures)):
+                return self._record(stop)
+            cause = failures.explain(attempt.failures, self._run)
+            if failures.is_final(attempt.failures):
+                return self._record(Ending("failed", "failed", cause))
+        if memory.ran_out():  # the launcher says so only as it ends
+            advice = "A rank ran out of memory. Ask for more; or use more tiles or stages, or train.recompute."
+            return self._record(Ending("failed", "out of memory", f"{advice}\n{cause}"))
+        hung = any(failure.kind == "hung" for failure in attempt.failures)
+        return self._record(
+            Ending("interrupted" if self._task == "train" else "failed", "hung" if hung else "rank lost", cause)
+        )
+
+    def _reason_to_stop(self, attempt: Attempt, limit: float, spent_at: float) -> Ending | None:
+        if signal.SIGTERM in self._signals or attempt.terminated:
+            return _stopped((self._job_id and slurm.why_terminated(self._job_id)) or "SIGTERM")
+        if self._signals:
+            return _stopped("time limit" if self._signals[0] == signal.SIGUSR2 else self._signals[0].name)
+        if time.monotonic() + self._lead(attempt.watchdog.seconds_to_pause()) < min(limit, spent_at):
+            return None
+        return continuing.over_budget() if spent_at <= limit else _stopped("time limit")
+
+    def _lead(self, seconds_to_pause: float) -> float:
+        saves = self.recorder.history.columns["checkpoints"]["seconds"][-5:]
+        return _MARGIN + 2 * (seconds_to_pause + max(saves, default=0.0))
+
+    def _record(self, ending: Ending, late: bool = False) -> Ending:
+        if not self._ownership.holds():
+            raise _ReplacedError
+        self.recorder.end(*ending, late=late)
+        return ending
+
+    def _start(self, job: Job, stack: ExitStack) -> Attempt:
+        run, recorder, scratch = self._run, self.recorder, self._ownership.scratch
+        placement, experiment = job.placement, job.experiment
+        recorder.start_attempt(self._job_id, placement.ranks)
+        self._display.update(recorder.history)
+        for leftover in scratch.glob("epoch-*"):  # of an attempt that died while it saved
+            shutil.rmtree(leftover, ignore_errors=True)
+        channel = Channel(placement.nodes)
+        orders: dict[str, object] = {"run": str(run.path), "scratch": str(scratch), "task": self._task}
+        orders |= {"placement": dataclasses.asdict(placement), "plan": recorder.history.attributes.get("plan")}
+        # Only its owner can read this file. Every user can see arguments, and not every launcher passes variables.
+        with tempfile.NamedTemporaryFile("w", dir=scratch, prefix="contact-", delete=False) as contact:
+            json.dump({**channel.contact, **orders}, contact)
+        program = [sys.executable, "-m", "hpcpar.training.rank", contact.name]
+        ranks = Ranks(job.site, placement, experiment.parallel.needs_mpi, program, run.launcher_log)
+        stack.callback(ranks.end)
+        stack.callback(channel.close)
+        saver = Saver(experiment.checkpoint, placement.ranks, channel, recorder, run, scratch)
+        return Attempt(
+            Layout.of(experiment.parallel), channel, ranks, recorder, saver, Watchdog(experiment.resources.watchdog)
+        )
 
 
-def _start(run: RunDirectory, recorder: Recorder, slurm_job_id: str, task: str, stack: ExitStack) -> Attempt:
-    job = Job.read(run.experiment, run.site)
-    placement, parallel = job.placement, job.experiment.parallel
-    recorder.start_attempt(slurm_job_id, placement.ranks)
-    channel = Channel(placement.nodes)
-    # A file that only its owner can read: arguments are visible to every user, and not every launcher passes variables.
-    with tempfile.NamedTemporaryFile("w", dir=run.path, prefix=".contact-", delete=False) as contact:
-        stack.callback(Path(contact.name).unlink, missing_ok=True)
-        orders = {
-            "task": task,
-            "placement": dataclasses.asdict(placement),
-            "plan": recorder.history.attributes.get("plan"),
-        }
-        json.dump({**channel.contact, **orders}, contact)
-    program = [sys.executable, "-m", "hpcpar.training.rank", contact.name]
-    ranks = Ranks(job.site, placement, parallel.needs_mpi, program, run.launcher_log)
-    stack.callback(ranks.end)
-    stack.callback(channel.close)
-    return Attempt(Layout.of(parallel), channel, ranks, recorder)
+class _ReplacedError(Exception):
+    pass
+
+
+def _stopped(reason: str) -> Ending:
+    return Ending("cancelled" if reason == "cancelled" else "interrupted", reason, f"Stopped: {reason}.")
 
 
 @contextmanager
 def _caught_signals() -> Iterator[list[signal.Signals]]:
-    """Note the signals that ask us to stop, in place of dying from them. One that is ignored, as by nohup, stays so."""
+    """Note the signals that ask us to stop, in place of dying from them. One that nohup ignores stays ignored."""
     caught: list[signal.Signals] = []
     before = {
         number: signal.signal(number, lambda received, _: caught.append(signal.Signals(received)))
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
-        if signal.getsignal(number) != signal.SIG_IGN
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR2)
+        if signal.getsignal(number) != signal.SIG_IGN or number == signal.SIGUSR2
     }
     try:
         yield caught
@@ -103,12 +214,15 @@ def _caught_signals() -> Iterator[list[signal.Signals]]:
 
 
 def main() -> int:
-    run, display = RunDirectory(Path(sys.argv[1])), Display(sys.stdout)
+    display = Display(sys.stdout)
     try:
+        run = RunDirectory.open(Path(sys.argv[1]))
         history = supervise(run, display, os.environ.get("SLURM_JOB_ID", ""))
     except InputError as error:
         print(error, file=sys.stderr)
         return 2
+    if history.handed_on:
+        return 0
     display.summarize(history, run)
     report_failure(history, run, sys.stderr)
     return int(history.state != "completed")

@@ -18,6 +18,7 @@ class MicroBatch(NamedTuple):
     samples: int  # a local replica may be left with none
     copy: int = 0  # of the model, under GEMS
     filler: int = 0  # of the last samples, how many are there only so that this rank joins its peers' BatchNorm
+    seed: int = 0  # the same on the tiles of a stage: what they all compute, such as a classifier's dropout, must agree
 
 
 Score = Callable[[MicroBatch, Any], torch.Tensor]  # from the model's output for a micro-batch, its weighted loss

@@ -14,10 +14,10 @@ from hpcpar.results.tables import Row
 class Collator:
     """Holds back the parts of each step or epoch until all of them are there, and all of those before it."""
 
-    def __init__(self, key: str, parts: int, first: int = 0) -> None:
+    def __init__(self, key: str, parts: int, first: int | None = 0) -> None:
         self._key = key
         self._parts = parts
-        self._next = first
+        self.next = first  # None: not known yet
         self._waiting: dict[int, dict[int, Row]] = defaultdict(dict)
 
     def add(self, rank: int, rows: list[Row]) -> list[list[Row]]:
@@ -25,10 +25,10 @@ class Collator:
         for row in rows:
             self._waiting[row[self._key]][row.pop("sender", rank)] = row
         complete = []
-        while len(self._waiting.get(self._next, ())) == self._parts:
-            parts = self._waiting.pop(self._next)
+        while self.next is not None and len(self._waiting.get(self.next, ())) == self._parts:
+            parts = self._waiting.pop(self.next)
             complete.append([parts[sender] for sender in sorted(parts)])
-            self._next += 1
+            self.next += 1
         return complete
 
 

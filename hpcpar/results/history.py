@@ -1,13 +1,17 @@
-"""What a journal's records add up to. There are four kinds:
+"""What a journal's records add up to. Each has its `time`, and one of these kinds:
 
 attributes   facts about the run, such as its experiment or its cuts
+queue        the user has asked for the run to go on
 start        an attempt begins
+rewind       it goes on from a checkpoint, or from the beginning; rows after that are dropped
 rows         new rows of one table
 end          the attempt is over, or the job was lost before one began
 """
 
 from __future__ import annotations
 
+import bisect
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -21,6 +25,16 @@ class History:
     def __init__(self) -> None:
         self.attributes: dict[str, Any] = {"state": "pending"}
         self.columns = {table: _empty(table) for table in TABLES}
+        self.handed_on = False  # whether the supervisor has arranged for another job to go on
+        self.fruitless = 0  # attempts begun since the last checkpoint
+        self.rewinds: list[tuple[int, int]] = []  # the step and the epoch that each attempt went on from
+        self._last_heard = math.nan
+
+    @property
+    def seconds_spent(self) -> float:
+        """By the attempts that have ended."""
+        spans = (row["ended"] - row["started"] for row in self.rows("attempts"))
+        return sum(span for span in spans if span > 0)
 
     @property
     def state(self) -> str:
@@ -41,28 +55,45 @@ class History:
                     self.attributes.update(record["values"])
                 case "rows":
                     self._extend(record["table"], record["rows"])
+                    self.fruitless *= record["table"] != "checkpoints"
+                case "queue":
+                    self._close_attempt("lost", self._last_heard)
+                    self.attributes.update(state="pending", error="")
+                    self.fruitless = 0
                 case "start":
                     self._start(record["attempt"])
+                case "rewind":
+                    self._rewind(record["step"], record["epoch"])
                 case "end":
-                    self._end(record)
+                    self._close_attempt(record["reason"], self._last_heard if record["late"] else record["time"])
+                    self.attributes.update(state=record["state"], error=record["error"])
+            self._last_heard = record["time"]
 
     def _extend(self, table: str, rows: list[Row]) -> None:
         for name, column in TABLES[table].items():
             self.columns[table][name].extend(row.get(name, column.missing) for row in rows)
 
     def _start(self, attempt: Row) -> None:
-        if self.state == "running":
-            self.columns["attempts"]["reason"][-1] = "lost"
-        # An attempt trains from the first step, so its rows take the place of the last one's.
-        self.columns.update({table: _empty(table) for table in TABLES if table != "attempts"})
+        self._close_attempt("lost", self._last_heard)
+        self.columns.update({table: _empty(table) for table in ("faults", "test")})  # each attempt has its own
         self._extend("attempts", [attempt])
         self.attributes.update(state="running", error="")
+        self.fruitless += 1
 
-    def _end(self, record: Record) -> None:
+    def _rewind(self, step: int, epoch: int) -> None:
+        self.columns["attempts"]["first_step"][-1] = step
+        self.rewinds.append((step, epoch))
+        limits = dict.fromkeys(["steps", "shares", "rounds"], ("step", step))
+        limits |= dict.fromkeys(["epochs", "ranks"], ("epoch", epoch))
+        for table, (key, limit) in limits.items():
+            kept = bisect.bisect_left(self.columns[table][key], limit)
+            for column in self.columns[table].values():
+                del column[kept:]
+
+    def _close_attempt(self, reason: str, moment: float) -> None:
         if self.state == "running":
-            self.columns["attempts"]["ended"][-1] = record["time"]
-            self.columns["attempts"]["reason"][-1] = record["reason"]
-        self.attributes.update(state=record["state"], error=record["error"])
+            self.columns["attempts"]["ended"][-1] = moment
+            self.columns["attempts"]["reason"][-1] = reason
 
 
 def _empty(table: str) -> dict[str, list[Any]]:

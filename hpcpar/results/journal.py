@@ -5,11 +5,16 @@ It has one writer at a time, because appending from two nodes is not safe on net
 
 from __future__ import annotations
 
+import contextlib
+import io
 import json
 import os
+import shutil
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
+
+from hpcpar.results.atomic import replacing
 
 Record = dict[str, Any]
 
@@ -18,6 +23,7 @@ class Journal:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._offset = 0  # the end of the last whole line that was read or written
+        self._file: io.FileIO | None = None
 
     def read_new(self) -> list[Record]:
         """The records since the last call. A last line that is still being written, or was torn, is left out."""
@@ -31,14 +37,21 @@ class Journal:
         self._offset += len(whole)
         return [json.loads(line) for line in whole.splitlines()]
 
+    def take_over(self, scratch: Path) -> None:
+        """Go on in a copy of the file. An earlier writer that still runs keeps the old one, which no one reads."""
+        with contextlib.suppress(OSError), replacing(self._path, scratch) as copy:  # on a full disk, do without
+            shutil.copyfile(self._path, copy)
+        self._file = self._path.open("ab", buffering=0)
+
     def append(self, records: Iterable[Record], durable: bool = False) -> None:
         """Write after the last whole line, over a torn one. The caller has read all that is there."""
         content = "".join(f"{json.dumps(record)}\n" for record in records).encode()
-        with self._path.open("ab") as file:
-            if file.tell() > self._offset:
+        with contextlib.nullcontext(self._file) if self._file else self._path.open("ab", buffering=0) as file:
+            if file.seek(0, os.SEEK_END) > self._offset:
                 file.truncate(self._offset)
-            file.write(content)
+            left = memoryview(content)
+            while left:
+                left = left[file.write(left) :]
             if durable:
-                file.flush()
                 os.fsync(file.fileno())
         self._offset += len(content)

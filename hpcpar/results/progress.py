@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import shlex
 import time
 from typing import TextIO
 
@@ -54,8 +55,10 @@ class Display:
         columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
         self._bar = Progress(*columns, console=self._console, transient=True, auto_refresh=False, disable=not terminal)
         self._task = self._bar.add_task("", total=None)
-        self._attempts = self._epochs = self._steps = 0
-        self._announced = False
+        self._attempts: int | None = None
+        self._rewinds = self._epochs = self._steps = 0
+        self._training = False
+        self._warned: set[str] = set()
         self._last_line = time.monotonic()
 
     def say(self, text: str) -> None:
@@ -67,15 +70,25 @@ class Display:
     def update(self, history: History) -> None:
         """Show what is new in the history."""
         attributes = history.attributes
+        if self._attempts is None:  # what earlier jobs did has been shown by them
+            self._attempts, self._rewinds = (
+                history.length("attempts") - (history.state == "running"),
+                len(history.rewinds),
+            )
         if history.length("attempts") > self._attempts:
-            self._attempts, self._epochs, self._steps = history.length("attempts"), 0, 0
+            self._attempts, self._training = history.length("attempts"), False
             self.say("Starting the ranks." if self._attempts == 1 else f"Starting again: attempt {self._attempts}.")
-        if "steps_per_epoch" not in attributes:
-            return
-        if not self._announced:
-            self._announced, self._last_line = True, time.monotonic()
+        if len(history.rewinds) > self._rewinds:
+            self._rewinds, self._training, self._last_line = len(history.rewinds), True, time.monotonic()
             self.say(attributes["setup"])
-            for warning in attributes["warnings"].splitlines():
+            self._steps, self._epochs = history.rewinds[-1]
+            if self._steps:
+                self.say(f"Going on from the checkpoint before step {self._steps}.")
+        if not self._training:
+            return
+        for warning in attributes.get("warnings", "").splitlines():
+            if warning not in self._warned:
+                self._warned.add(warning)
                 self.say(f"Warning: {warning}")
         for row in history.rows("epochs", self._epochs):
             self._epochs += 1
@@ -120,7 +133,8 @@ class Display:
 def report_failure(history: History, run: RunDirectory, stream: TextIO) -> None:
     if history.state != "completed":
         print(history.attributes["error"].rstrip(), file=stream)
-        print(f"The run ended as {history.state}. Logs: {run.logs}", file=stream, flush=True)
+        print(f"The run ended as {history.state}. Logs: {run.logs}", file=stream)
+        print(f"To go on: hpcpar resume {shlex.quote(str(run.path))}", file=stream, flush=True)
 
 
 def _applying(rows: list[Row]) -> list[str]:

@@ -26,18 +26,27 @@ _PUBLISH_SHARE = 0.02  # this part of the time
 
 
 class Recorder:
-    def __init__(self, run: RunDirectory) -> None:
+    def __init__(self, run: RunDirectory, scratch: Path | None = None) -> None:
+        """`scratch` is that of the run's owner. Once it is gone, nothing that this writes can reach the run."""
         self.history = History()
         self._run = run
+        self._scratch = scratch
         self._journal = Journal(run.journal)
+        if scratch:
+            self._journal.take_over(scratch)
         self.history.apply(self._journal.read_new())
         self._unpublished = False
         self._next_publication = 0.0
         self._unwritten: list[Record] = []
+        self._failing = False
         self._warned: set[Path] = set()
 
     def describe(self, **values: Any) -> None:
         self._write({"kind": "attributes", "values": values})
+
+    def warn(self, text: str) -> None:
+        if text not in (known := self.history.attributes.get("warnings", "").splitlines()):
+            self.describe(warnings="\n".join([*known, text]))
 
     def add_rows(self, table: str, rows: list[Row]) -> None:
         if rows:
@@ -48,9 +57,22 @@ class Recorder:
         self._write({"kind": "start", "attempt": attempt}, durable=True)
         self.publish()
 
-    def end(self, state: str, reason: str, error: str = "") -> None:
-        self._write({"kind": "end", "state": state, "reason": reason, "error": error, "time": time.time()}, True)
+    def queue(self) -> None:
+        self._write({"kind": "queue"}, durable=True)
         self.publish()
+
+    def rewind(self, step: int, epoch: int) -> None:
+        self._write({"kind": "rewind", "step": step, "epoch": epoch}, durable=True)
+
+    def end(self, state: str, reason: str, error: str = "", late: bool = False) -> None:
+        """With `late`, the attempt ended when it was last heard of."""
+        self._write({"kind": "end", "state": state, "reason": reason, "error": error, "late": late}, durable=True)
+        self.publish()
+
+    def secure(self) -> bool:
+        """Put all that was recorded on the disk, and return whether that worked."""
+        self._flush(durable=True)
+        return not self._failing
 
     def publish_if_due(self) -> None:
         if self._unpublished and time.monotonic() >= self._next_publication:
@@ -59,17 +81,17 @@ class Recorder:
     def publish(self) -> None:
         """A full or failing disk must not end the training: what cannot be written now is tried again."""
         started = time.monotonic()
-        self._flush(durable=False)
+        self._flush(durable=self._failing)
         try:
             self._write_metrics()
             self._unpublished = bool(self._unwritten)
         except (OSError, RuntimeError) as error:  # h5py raises both
-            self._warn(self._run.metrics, error)
+            self._complain(self._run.metrics, error)
         self._next_publication = started + max(_PUBLISH_EVERY, (time.monotonic() - started) / _PUBLISH_SHARE)
 
     def _write_metrics(self) -> None:
         # No locking: some cluster file systems have no flock, and no one else can know this file's name yet.
-        with replacing(self._run.metrics) as temporary, h5py.File(temporary, "w", locking=False) as file:
+        with replacing(self._run.metrics, self._scratch) as temporary, h5py.File(temporary, "w", locking=False) as file:
             file.attrs["format_version"] = FORMAT_VERSION
             for name, value in self.history.attributes.items():
                 file.attrs[name] = _storable(value) if isinstance(value, str) else value
@@ -81,20 +103,23 @@ class Recorder:
                     dataset.attrs["units"] = column.units
 
     def _write(self, record: Record, durable: bool = False) -> None:
+        record["time"] = time.time()
         self._unwritten.append(record)
-        self._flush(durable)
+        if not self._failing:  # then it is tried when the metrics are published, not for every record
+            self._flush(durable)
         self.history.apply([record])
         self._unpublished = True
 
     def _flush(self, durable: bool) -> None:
         try:
-            if self._unwritten:
+            if self._unwritten or durable:
                 self._journal.append(self._unwritten, durable)
-            self._unwritten = []
+            self._unwritten, self._failing = [], False
         except OSError as error:
-            self._warn(self._run.journal, error)
+            self._failing = True
+            self._complain(self._run.journal, error)
 
-    def _warn(self, path: Path, error: Exception) -> None:
+    def _complain(self, path: Path, error: Exception) -> None:
         if path not in self._warned:
             self._warned.add(path)
             with contextlib.suppress(OSError):  # the log is probably on the same disk

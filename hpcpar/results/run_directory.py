@@ -11,7 +11,9 @@ from pathlib import Path
 
 from hpcpar.config.errors import InputError
 
-_TAKEN = "This already exists, and a run is never overwritten. Pass another --out."
+FORMAT_VERSION = 1  # of the files here and of the journal's records; metrics.h5 and checkpoints have their own
+
+_TAKEN = "This already exists, and a run is never overwritten. Pass another --out, or go on with hpcpar resume."
 
 
 def slug(name: str) -> str:
@@ -26,6 +28,7 @@ def default_path(name: str) -> Path:
 class RunDirectory:
     def __init__(self, path: Path) -> None:
         self.path = Path(os.path.realpath(os.path.expanduser(path)))
+        self.version = self.path / "format_version"
         self.experiment = self.path / "experiment.yaml"
         self.site = self.path / "site.yaml"
         self.script = self.path / "job.sbatch"
@@ -37,7 +40,7 @@ class RunDirectory:
         self.logs = self.path / "logs"
         self.job_log = self.logs / "job.log"
         self.launcher_log = self.logs / "launcher.log"
-        self._owner = self.path / ".owner"
+        self.owners = self.path / ".owners"
 
     def rank_log(self, rank: int) -> Path:
         return self.logs / f"rank-{rank}.log"
@@ -59,6 +62,25 @@ class RunDirectory:
                 raise InputError(message, place=str(path)) from None
         raise InputError(_TAKEN, place=str(out))
 
+    @classmethod
+    def open(cls, path: Path) -> RunDirectory:
+        run = cls(path)
+        try:
+            version = int(run.version.read_text())
+        except (OSError, ValueError):
+            message = "This is not a run directory. Name the folder that holds metrics.h5 and checkpoints."
+            raise InputError(message, place=str(path)) from None
+        if version > FORMAT_VERSION:
+            raise InputError(f"This run has format {version}, from a newer hpcpar. Upgrade hpcpar.", place=str(path))
+        for folder in (run.logs, run.checkpoints):  # not every way of copying keeps an empty folder
+            with contextlib.suppress(OSError):
+                folder.mkdir(exist_ok=True)
+        return run
+
+    def job_ids(self) -> list[str]:
+        """Of the last submission: one, or those of a chain."""
+        return self.job_id.read_text().split() if self.job_id.exists() else []
+
     @staticmethod
     def require_free(out: Path | None) -> None:
         """Refuse now what `create` would refuse later, after downloads and checks."""
@@ -75,24 +97,16 @@ class RunDirectory:
         except FileExistsError:
             return False
         self.checkpoints.mkdir()
+        self.version.write_text(f"{FORMAT_VERSION}\n")
         return True
 
     def discard(self) -> None:
         """Undo `create` for a job that Slurm refused, so that the same command can be tried again."""
-        for file in (self.experiment, self.site, self.script, self.journal, self.metrics):
+        for file in (self.version, self.experiment, self.site, self.script, self.journal, self.metrics):
             file.unlink(missing_ok=True)
         for folder in (self.logs, self.checkpoints, self.path):
             with contextlib.suppress(OSError):
                 folder.rmdir()
-
-    def claim(self, job: str) -> bool:
-        """Tie the run to one job for good. That job may start again, as it does when Slurm requeues it."""
-        try:
-            self._owner.mkdir()
-        except FileExistsError:
-            return (self._owner / job).exists()
-        (self._owner / job).touch()
-        return True
 
 
 def tail(log: Path, lines: int = 15) -> str:

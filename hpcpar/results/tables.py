@@ -87,5 +87,7 @@ TABLES: dict[str, dict[str, Column]] = {
         "started": _MOMENT,
         "ended": _MOMENT,
         "reason": _TEXT,
+        "first_step": _NUMBER,
     },
+    "checkpoints": {"step": _INDEX, "epoch": _INDEX, "seconds": _SECONDS, "bytes": _BYTES},
 }

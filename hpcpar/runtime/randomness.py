@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
+_STRIDE = 0x9E3779B97F4A7C15
+
 
 def host_state() -> tuple[Any, ...]:
     """Equal for as long as nothing is drawn on the CPU."""
@@ -26,3 +28,28 @@ def rewinding(device: torch.device) -> Iterator[None]:
     finally:
         random.setstate(python)
         np.random.set_state(numpy)
+
+
+class Dice:
+    """Seeds the generators for each micro-batch and layer.
+
+    A mask then follows from its place in the run alone: not from the cuts or the schedule, nor from a restart.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._generators = [torch.default_generator]
+        if device.type == "cuda":
+            self._generators.append(torch.cuda.default_generators[device.index or 0])
+        self._seed, self._fresh = 0, False
+
+    def start(self, seed: int) -> None:
+        self._seed, self._fresh = seed, True
+
+    def roll(self, layer: int) -> None:
+        seed = (self._seed + layer * _STRIDE) % 2**63
+        for generator in self._generators:
+            generator.manual_seed(seed)
+        if self._fresh:  # these two are slow to seed, and seldom drawn from
+            self._fresh = False
+            random.seed(seed)
+            np.random.seed(seed % 2**32)

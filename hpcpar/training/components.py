@@ -19,6 +19,7 @@ from hpcpar.data.catalog import open_splits
 from hpcpar.data.own import seed_everything
 from hpcpar.data.split import Split
 from hpcpar.models import catalog
+from hpcpar.training.initial import load_initial_weights
 
 Criterion = Callable[[Any, Any], torch.Tensor]
 
@@ -56,7 +57,10 @@ def build_model(experiment: Experiment, train: Split, example: Any, dtype: torch
             model.eval()(tree_map_only(torch.Tensor, lambda t: t.float() if t.is_floating_point() else t, example))
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise InputError(f"{name} has no parameters to train.", "model.name")
-    return model.double() if dtype == torch.float64 else model.float()
+    model = model.double() if dtype == torch.float64 else model.float()
+    if experiment.init_from:
+        load_initial_weights(model, experiment.init_from)
+    return model
 
 
 def _classes(train: Split) -> int:

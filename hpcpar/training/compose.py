@@ -50,6 +50,7 @@ class _Composer:
         self.world = world
         self.layout = Layout.of(experiment.parallel)
         self.precision = Precision(experiment.train.precision, world.device)
+        tuning.choose_algorithms(experiment.train.deterministic)
         self.splits = components.open_data(experiment)
         require_same_data(self.splits, self.layout, world)
         inputs, targets = self.splits["train"].example()
@@ -85,6 +86,7 @@ class _Composer:
         faults, dbs = list(plan_faults(experiment, per_epoch := feed.steps("train"))), experiment.parallel.dbs
         trainer = Trainer(
             epochs=experiment.train.epochs,
+            plan=plan,
             holding=holding,
             feed=feed,
             step=steps.build(self.in_torch),
@@ -99,11 +101,8 @@ class _Composer:
             faults=Injector(faults, steps.roles[0].replica, per_epoch, world.clock),
             reporter=reporter,
         )
-        reporter.describe(
-            experiment, plan, self.channels_last, per_epoch, surveying.warnings(experiment, holding.model)
-        )
+        reporter.describe(experiment, plan, self.channels_last, per_epoch, holding.model)
         reporter.add_rows("faults", [fault._asdict() for fault in faults])
-        steps.seed(steps.roles[0])
         return trainer
 
     def _decide(self, example: Any) -> tuple[bool, bool]:

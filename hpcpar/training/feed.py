@@ -15,7 +15,7 @@ from hpcpar.config.errors import InputError
 from hpcpar.config.experiment import Experiment
 from hpcpar.config.layout import Layout, Role
 from hpcpar.data.loader import Loader, Request
-from hpcpar.data.order import Indices, epoch_order
+from hpcpar.data.order import Indices, derive_seed, epoch_order
 from hpcpar.data.source import Region
 from hpcpar.data.split import Batch
 from hpcpar.parallel.regions import deal, fits, tile_box
@@ -63,7 +63,7 @@ class Intake:
         """Of so many fillers, this rank's. Where there are any, each local replica has one sample."""
         return count if self.tiling else int(self.role.local_replica >= self.layout.local_replicas - count)
 
-    def place(self, batch: Batch, samples: int, filler: int = 0) -> MicroBatch:
+    def place(self, batch: Batch, samples: int, filler: int = 0, seed: int = 0) -> MicroBatch:
         inputs, targets = self.precision.place(batch.inputs), self.precision.place(batch.targets)
         if isinstance(inputs, torch.Tensor):
             last = self.channels_last and inputs.ndim == 4
@@ -74,6 +74,7 @@ class Intake:
             samples,
             self.role.copy,
             filler,
+            seed,
         )
 
     def _tiled(self, tile: Any, batch: Batch) -> Any:
@@ -96,9 +97,10 @@ class _Order(NamedTuple):
     intake: Intake
     request: Request
     filler: int
+    seed: int
 
 
-@dataclass(frozen=True)
+@dataclass
 class Feed:
     experiment: Experiment
     lengths: dict[str, int]  # of each split
@@ -106,29 +108,45 @@ class Feed:
     shares: Shares
     intakes: Sequence[Intake]  # one for each copy of the model
     clock: Clock
+    _resumed: tuple[int, int, int] = (0, 0, 0)  # an epoch, its first batch to take, and the samples before that
 
     def steps(self, split: str) -> int:
         return -(-self.lengths[split] // self.experiment.train.batch_size)
 
-    def portions(self, split: str, epoch: int, start: int = 0) -> Iterator[Portion]:
-        """From the epoch's batch `start` on. A replica gets one for each of its turns, even if it is empty."""
+    def resume(self, epoch: int, samples: int) -> int:
+        """Leave out an epoch's first samples, and return the number of the batch that comes next."""
+        left = max(self.lengths["train"] - samples, 0)
+        self._resumed = epoch, self.steps("train") + left // -self.experiment.train.batch_size, samples
+        return self._resumed[1]
+
+    def samples_before(self, epoch: int, batch: int) -> int:
+        """After a change of the batch's size, those that were left out need not make whole batches."""
+        _, first, samples = self._resumed if epoch == self._resumed[0] else (epoch, 0, 0)
+        return min(samples + (batch - first) * self.experiment.train.batch_size, self.lengths["train"])
+
+    def portions(self, split: str, epoch: int) -> Iterator[Portion]:
+        """A replica gets one for each of its turns, even if it is empty."""
         experiment, size, steps = self.experiment, self.experiment.train.batch_size, self.steps(split)
         order = epoch_order(self.lengths[split], experiment.seed, epoch, experiment.data.shuffle and split == "train")
         replica, first_step = self.intakes[0].role.replica, epoch * steps if split == "train" else None
-        planned = None
+        start, planned = self._resumed[1] if split == "train" and epoch == self._resumed[0] else 0, None
+
+        def positions(batch: int) -> Indices:
+            return order[self.samples_before(epoch, batch) if split == "train" else batch * size :][:size]
+
         while True:
             with self.clock.section("data"):
                 if planned != self.shares.sizes:  # what was read ahead under other shares is of no use
                     planned = self.shares.sizes
                     plans, ahead = itertools.tee(
-                        (batch, seat, *self._plan(split, epoch, order[batch * size :][:size], seat))
+                        (batch, seat, *self._plan(split, epoch, positions(batch), seat))
                         for batch, seat in self.shares.turns(range(start, steps), replica, first_step)
                     )
                     read = self.loader.read([each.request for each in one] for *_, passes in ahead for one in passes)
                 if (plan := next(plans, None)) is None:
                     return
             batch, seat, samples, passes = plan
-            start, shares = batch + 1, self.shares.divide(min(size, len(order) - batch * size))
+            start, shares = batch + 1, self.shares.divide(len(positions(batch)))
             yield Portion(epoch * steps + batch, seat, shares, samples, map(partial(self._take, read), passes))
 
     def _plan(self, split: str, epoch: int, positions: Indices, seat: int) -> tuple[int, list[list[_Order]]]:
@@ -139,11 +157,20 @@ class Feed:
         intakes = self.intakes if training else self.intakes[:1]
         return sum(len(each) - filler for each, filler in microbatches), [
             [
-                _Order(intake, intake.request(split, epoch, each), intake.filler(filler))
+                _Order(
+                    intake,
+                    intake.request(split, epoch, each),
+                    intake.filler(filler),
+                    self._seed(intake, split, epoch, each),
+                )
                 for intake, (each, filler) in zip(itertools.cycle(intakes), microbatches[start : start + count])
             ]
             for start in range(0, len(microbatches), count)
         ]
+
+    def _seed(self, intake: Intake, split: str, epoch: int, positions: Indices) -> int:
+        """A micro-batch is known by its first sample."""
+        return derive_seed("model", self.experiment.seed, split, epoch, int(positions[0]), intake.role.local_replica)
 
     def _own(self, positions: Indices, seat: int) -> list[tuple[Indices, int]]:
         """The batch is shared out, and each share is cut into micro-batches."""
@@ -169,7 +196,7 @@ class Feed:
     def _take(self, read: Iterator[list[Batch]], plan: list[_Order]) -> list[MicroBatch]:
         with self.clock.section("data"):
             return [
-                order.intake.place(batch, len(order.request.positions), order.filler)
+                order.intake.place(batch, len(order.request.positions), order.filler, order.seed)
                 for order, batch in zip(plan, next(read), strict=True)
             ]
 

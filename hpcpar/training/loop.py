@@ -15,15 +15,30 @@ from hpcpar.training.faults import Injector
 from hpcpar.training.feed import Feed, Portion
 from hpcpar.training.gradients import Gradients
 from hpcpar.training.objective import Objective, Tally
+from hpcpar.training.planning import Plan
 from hpcpar.training.precision import LossScale
 from hpcpar.training.rates import Rates
 from hpcpar.training.reporting import Reporter
 from hpcpar.training.stages import Holding
 
 
+class Pauses:
+    """Where a run can be saved, or stopped. This one never is."""
+
+    def before_batch(self, epoch: int, batch: int) -> None:
+        """It is also called with the number after the last."""
+
+    def after_epoch(self, epoch: int, val_loss: float) -> None:
+        pass
+
+    def tick(self) -> None:
+        pass
+
+
 @dataclass
 class Trainer:
     epochs: int
+    plan: Plan
     holding: Holding
     feed: Feed
     step: Step
@@ -40,36 +55,41 @@ class Trainer:
 
     def __post_init__(self) -> None:
         self._parameters = self.holding.parameters()
+        self.tally = Tally()  # of this epoch's training
+        self.pauses = Pauses()
 
-    def run(self) -> None:
-        for epoch in range(self.epochs):
+    def run(self, pauses: Pauses | None = None, first_epoch: int = 0) -> None:
+        self.pauses = pauses or self.pauses
+        for epoch in range(first_epoch, self.epochs):
             with self.feed.clock.section("compute"):  # unless it is said to be something else
                 self.reporter.start_epoch()
-                trained = self.train_epoch(epoch)
+                self.train_epoch(epoch)
                 self.reporter.end_training()
-                self.reporter.end_epoch(
-                    epoch, self.feed.lengths["train"], self.shares.sizes, trained, self.evaluate("val")
-                )
+                validated, samples = self.evaluate("val"), self.feed.lengths["train"]
+                val_loss = self.reporter.end_epoch(epoch, samples, self.shares.sizes, self.tally, validated)
+            self.tally = Tally()
+            self.pauses.after_epoch(epoch, val_loss)
 
     def test(self) -> None:
         if "test" in self.feed.lengths:
             self.reporter.tested(self.feed.lengths["test"], self.evaluate("test"))
 
-    def train_epoch(self, epoch: int) -> Tally:
-        tally = Tally()
+    def train_epoch(self, epoch: int) -> None:
+        steps = self.feed.steps("train")
         self.holding.model.train()
         self.shares.start_epoch()
         for portion in self.feed.portions("train", epoch):
-            self.train_step(epoch, portion, tally)
+            self.pauses.before_batch(epoch, portion.step - epoch * steps)
+            self.train_step(epoch, portion)
+        self.pauses.before_batch(epoch, steps)
         self.sync.after_epoch()
-        return tally
 
-    def train_step(self, epoch: int, portion: Portion, tally: Tally) -> None:
+    def train_step(self, epoch: int, portion: Portion) -> None:
         self.reporter.start_step(portion.step, epoch, self.shares.sizes)
         self.rates.go_to(portion.step)
         self.sync.before_step(portion.step)
         self.faults.before_step(portion.step)
-        metrics = {"loss": self.compute_gradients(portion, tally), "grad_norm": math.nan, "grad_distance": math.nan}
+        metrics = {"loss": self.compute_gradients(portion), "grad_norm": math.nan, "grad_distance": math.nan}
         if self.loss_scale.unscale(self._parameters, self.sync.team):
             with self.feed.clock.computing():
                 metrics.update(self.gradients.measure_and_clip())
@@ -78,7 +98,7 @@ class Trainer:
         self.shares.after_step(portion.global_samples)
         self.reporter.end_step(portion, metrics, self.optimizer.param_groups[0].get("lr"))
 
-    def compute_gradients(self, portion: Portion, tally: Tally) -> Any:
+    def compute_gradients(self, portion: Portion) -> Any:
         """Leave the gradients of the step's mean loss in the parameters, and return this rank's part of that loss."""
         for parameter in self._parameters:
             parameter.grad = None
@@ -93,7 +113,7 @@ class Trainer:
         for microbatches in portion.passes:
             self.step.train(microbatches, score)
         self.sync.after_backward()
-        tally.add(own)
+        self.tally.add(own)
         weight = self._correct_for_labels(expected, own) if self.objective.weighs_labels else expected
         return own.loss / weight * (portion.samples / portion.global_samples if self.sync.alone else 1)
 
@@ -112,6 +132,7 @@ class Trainer:
         if split in self.feed.lengths:
             self.holding.model.eval()
             for portion in self.feed.portions(split, epoch=0):
+                self.pauses.tick()
                 for microbatches in portion.passes:
                     self.step.evaluate(microbatches, lambda batch, outputs: self.objective.total(batch, outputs, tally))
         return tally

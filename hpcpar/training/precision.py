@@ -36,22 +36,22 @@ class LossScale:
 
     def __init__(self, enabled: bool, device: torch.device) -> None:
         self.value = 2.0**16 if enabled else 1.0
-        self._enabled = enabled
+        self.enabled = enabled
         self._device = device
-        self._good_steps = 0
+        self.good_steps = 0
 
     def unscale(self, parameters: list[torch.Tensor], team: Group) -> bool:
         """Bring the gradients back to their true size, and return whether the step may be taken."""
-        if not self._enabled:
+        if not self.enabled:
             return True
         overflows = torch.zeros(1, device=self._device)
         if gradients := [parameter.grad for parameter in parameters if parameter.grad is not None]:
             inverse = torch.full((1,), 1 / self.value, device=self._device)
             torch._amp_foreach_non_finite_check_and_unscale_(gradients, overflows, inverse)
         if team.all_reduce(overflows, "idle").item():
-            self.value, self._good_steps = self.value / 2, 0
+            self.value, self.good_steps = self.value / 2, 0
             return False
-        self._good_steps += 1
-        if self._good_steps % self._GROW_AFTER == 0:
+        self.good_steps += 1
+        if self.good_steps % self._GROW_AFTER == 0:
             self.value *= 2
         return True

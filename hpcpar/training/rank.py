@@ -30,7 +30,8 @@ _COLLECTIVES = ("torch/distributed/", "hpcpar/runtime/group.py")
 
 
 def main(contact_file: Path) -> None:
-    contact, run = json.loads(contact_file.read_text()), RunDirectory(contact_file.parent)
+    contact = json.loads(contact_file.read_text())
+    run = RunDirectory(Path(contact["run"]))
     try:
         identity = identify(os.environ)
         channel = Channel(contact, identity.rank)
@@ -75,9 +76,8 @@ def _work(run: RunDirectory, contact: dict[str, Any], identity: Identity, channe
         from hpcpar.runtime.clock import Clock
         from hpcpar.runtime.device import bind
         from hpcpar.runtime.world import World, rendezvous
-        from hpcpar.training.compose import compose
+        from hpcpar.training.running import train
         from hpcpar.training.verify import verify
-        from hpcpar.training.weights import collect_weights, save_weights
 
     binding = bind(experiment.train.device, placement, identity.local_rank)
     clock = Clock(binding.device, experiment.faults.factor(layout.role(rank).replica, rank))
@@ -86,11 +86,7 @@ def _work(run: RunDirectory, contact: dict[str, Any], identity: Identity, channe
     if contact["task"] == "verify":
         verify(experiment, world, channel.send)
     else:
-        trainer = compose(experiment, world, channel.send, contact["plan"])
-        trainer.run()
-        if (weights := collect_weights(trainer.holding, layout, world)) is not None:
-            save_weights(weights, run.model)
-        trainer.test()  # after saving, so that an error in the test split costs nothing
+        train(experiment, world, channel.gate, channel.send, run, Path(contact["scratch"]), contact["plan"])
     world.close()
 
 

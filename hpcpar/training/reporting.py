@@ -10,7 +10,8 @@ import statistics
 import sys
 import time
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from hpcpar.config.values import crossed
 from hpcpar.results.tables import Row
 from hpcpar.runtime.errors import RunError
 from hpcpar.runtime.world import World
+from hpcpar.training import surveying
 from hpcpar.training.feed import Portion
 from hpcpar.training.objective import Tally
 from hpcpar.training.planning import Plan
@@ -42,15 +44,18 @@ class Reporter:
         self._step = self._epoch = 0  # the latest
         self._unsent: list[tuple[Row, Row]] = []  # the numbers in the second may still be on the device
         self._training_seconds = 0.0
+        self.step_offset = 0  # not 0 once a resume has changed the number of steps in an epoch
+        self.carried: dict[str, Any] | None = None  # what `progress` gave when the coming epoch was left
         self.start_epoch()
 
     def describe(
-        self, experiment: Experiment, plan: Plan, channels_last: bool, steps_per_epoch: int, warnings: list[str]
+        self, experiment: Experiment, plan: Plan, channels_last: bool, steps_per_epoch: int, model: torch.nn.Module
     ) -> None:
         if self._world.rank == 0:
             values = {
                 "setup": _in_words(experiment, self._layout, plan, self._world),
-                "warnings": "\n".join([*warnings, *[_TOO_LARGE] * (not plan.fits)]),
+                "warnings": "\n".join([*surveying.warnings(experiment, model), *[_TOO_LARGE] * (not plan.fits)]),
+                "batch_norm": bool(surveying.batch_norms(model)),
                 "epochs": experiment.train.epochs,
                 "steps_per_epoch": steps_per_epoch,
                 "cuts": ", ".join(plan.cuts),
@@ -63,11 +68,42 @@ class Reporter:
             self._send("attributes", values=values)
 
     def start_epoch(self) -> None:
-        clock = self._world.clock
         self._world.everyone.wait_for_all(self._world.device)  # or one rank's slow start would count against another
-        self._speeds, self._samples = array("d"), 0
-        self._before = clock.divide_waiting(), clock.bytes_sent, time.process_time()
-        self._epoch_started = self._step_started = self._last_sent = time.perf_counter()
+        carried, self.carried = self.carried or {}, None
+        self._speeds, self._samples = array("d", carried.get("speeds", [])), carried.get("samples", 0)
+        self._shares, self._pauses = carried.get("shares", self._shares), carried.get("pauses", 0.0)
+        self._before = {key: value - carried.get("used", {}).get(key, 0) for key, value in self._counters().items()}
+        self._step_started = self._last_sent = time.perf_counter()
+
+    def progress(self, within_epoch: bool) -> dict[str, Any]:
+        """What this rank has measured of the epoch so far."""
+        if not within_epoch:
+            return {"shares": self._shares}
+        speeds = self._speeds.tolist() if self._world.rank == 0 else []
+        return {
+            "speeds": speeds,
+            "samples": self._samples,
+            "shares": self._shares,
+            "pauses": self._pauses,
+            "used": self._used(),
+        }
+
+    @contextmanager
+    def pausing(self) -> Iterator[None]:
+        """For a checkpoint, whose time counts against no step."""
+        self._send_steps()
+        started = time.perf_counter()
+        yield
+        self._pauses += (seconds := time.perf_counter() - started)
+        self._step_started += seconds
+
+    def _counters(self) -> dict[str, float]:
+        clock = self._world.clock
+        sections = {f"{section}_seconds": total for section, total in clock.divide_waiting().items()}
+        return {**sections, "bytes_sent": clock.bytes_sent, "cpu": time.process_time(), "wall": time.perf_counter()}
+
+    def _used(self) -> dict[str, float]:
+        return {key: value - self._before[key] for key, value in self._counters().items()}
 
     def add_rows(self, table: str, rows: list[Row]) -> None:
         """For rows that every rank knows."""
@@ -75,10 +111,12 @@ class Reporter:
             self._send("rows", table=table, rows=rows)
 
     def start_step(self, step: int, epoch: int, shares: Sequence[int]) -> None:
-        self._step, self._epoch = step, epoch
+        self._step, self._epoch = step + self.step_offset, epoch
         if shares != self._shares:
             self._shares = shares
-            self.add_rows("shares", [{"step": step, "replica": at, "share": share} for at, share in enumerate(shares)])
+            self.add_rows(
+                "shares", [{"step": self._step, "replica": at, "share": share} for at, share in enumerate(shares)]
+            )
 
     def round(self, samples: int, drift: float, seconds: float) -> None:
         row = {"step": self._step, "epoch": self._epoch, "samples": samples, "drift": drift, "seconds": seconds}
@@ -89,7 +127,7 @@ class Reporter:
         now, seats = time.perf_counter(), self._layout.replica_size
         seconds, samples = now - self._step_started, portion.global_samples
         if (sender := portion.seat * seats + self._world.rank % seats) in self._layout.reporters:
-            row = {"step": portion.step, "epoch": self._epoch, "samples": samples, "seconds": seconds, "sender": sender}
+            row = {"step": self._step, "epoch": self._epoch, "samples": samples, "seconds": seconds, "sender": sender}
             parts = parts if portion.seat == 0 else {"loss": parts["loss"]}
             self._unsent.append((row, {**parts, "lr": math.nan if lr is None else float(lr)}))
         self._samples += portion.samples
@@ -101,12 +139,11 @@ class Reporter:
     def end_training(self) -> None:
         self._send_steps()
         self._world.everyone.wait_for_all(self._world.device)
-        self._world.clock.divide_waiting()
-        self._training_seconds = time.perf_counter() - self._epoch_started
+        self._training_seconds = self._used()["wall"] - self._pauses
 
     def _report_rank(self, epoch: int, shares: Sequence[int]) -> None:
-        world, (seconds_before, bytes_before, cpu_before) = self._world, self._before
-        seconds = world.clock.seconds()
+        world, used = self._world, self._used()
+        cpu, wall = used.pop("cpu"), used.pop("wall")
         row = {
             "rank": world.launched_as,
             "epoch": epoch,
@@ -117,14 +154,14 @@ class Reporter:
             **{key: getattr(self._role, key) for key in ("replica", "stage", "tile", "local_replica")},
             "batch_size": shares[self._role.replica],
             "samples": self._samples,
-            **{f"{section}_seconds": total - seconds_before[section] for section, total in seconds.items()},
-            "bytes_sent": world.clock.bytes_sent - bytes_before,
-            "cpu_percent": 100 * (time.process_time() - cpu_before) / (time.perf_counter() - self._epoch_started),
+            **used,
+            "cpu_percent": 100 * cpu / wall,
             "peak_memory_bytes": _peak_memory(world.device),
         }
         self._send("rows", table="ranks", rows=[row])
 
-    def end_epoch(self, epoch: int, samples: int, shares: Sequence[int], trained: Tally, validated: Tally) -> None:
+    def end_epoch(self, epoch: int, samples: int, shares: Sequence[int], trained: Tally, validated: Tally) -> float:
+        """Returns the validation loss."""
         (train_loss, train_accuracy), (val_loss, val_accuracy) = self._means(trained), self._means(validated)
         self._report_rank(epoch, shares)
         row = {
@@ -135,11 +172,12 @@ class Reporter:
             "val_accuracy": val_accuracy,
             "train_perplexity": self._perplexity(train_loss),
             "val_perplexity": self._perplexity(val_loss),
-            "seconds": time.perf_counter() - self._epoch_started,
+            "seconds": self._used()["wall"],
             "samples_per_second": samples / self._training_seconds,
             "median_samples_per_second": statistics.median(self._speeds or [math.nan]),
         }
         self.add_rows("epochs", [row])
+        return val_loss
 
     def tested(self, samples: int, tally: Tally) -> None:
         loss, accuracy = self._means(tally)

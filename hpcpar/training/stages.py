@@ -19,6 +19,7 @@ from hpcpar.parallel.pipeline.cuts import even_cuts, named_cuts, possible_cuts
 from hpcpar.parallel.pipeline.recomputing import recomputed
 from hpcpar.parallel.pipeline.splitting import Layers, Stage
 from hpcpar.parallel.step import Forward, MicroBatch
+from hpcpar.runtime.randomness import Dice
 from hpcpar.training.tuning import store_channels_last
 
 Owners = tuple[int, ...]  # the stages that use a tensor: more than one for a shared weight
@@ -68,21 +69,30 @@ class Division:
         self, cuts: list[str], chunk: int, device: torch.device, tiles: Tiles | None, context: Context
     ) -> Forward:
         """A chunk's layers, which run inside `context`."""
-        whole: Callable[..., Any] = self.model
-        stretches: list[Stage] = []
+        dice, stretches = Dice(device), list[Stage]()
+
+        def untraced(inputs: Any) -> Any:
+            dice.roll(0)
+            return self.model(inputs)
+
+        whole: Callable[..., Any] = untraced
         if layers := self.layers:
             start, stop = [None, *cuts, None][chunk : chunk + 2]
-            whole = layers.between(start, stop).to(device)
+            whole = layers.between(start, stop, dice).to(device)
             if self.recomputes:
                 bounds = [start, *layers.stretches(start, stop), stop]
-                stretches = [layers.between(*pair).to(device) for pair in itertools.pairwise(bounds)]
+                stretches = [layers.between(*pair, dice).to(device) for pair in itertools.pairwise(bounds)]
+
+        def seeded(microbatch: MicroBatch) -> AbstractContextManager[Any]:
+            dice.start(microbatch.seed)
+            return context(microbatch)
 
         def forward(microbatch: MicroBatch, *values: Any) -> Any:
             if stretches and torch.is_grad_enabled():
                 for stretch in stretches:
-                    values = recomputed(stretch, values, tiles, partial(context, microbatch))
+                    values = recomputed(stretch, values, tiles, partial(seeded, microbatch))
                 return values
-            with context(microbatch):
+            with seeded(microbatch):
                 return whole(*values)
 
         return forward
@@ -111,13 +121,20 @@ class Holding:
     def buffers(self, part: Owners | None = None) -> list[torch.Tensor]:
         return [buffer for name, buffer in self.model.named_buffers() if self._holds(name, part)]
 
-    def state(self, stage: int, gradients: bool = False) -> dict[str, Any]:
-        """A stage's entries of the state_dict, or its gradients: on the CPU, contiguous, each in memory of its own."""
+    def entries(self, stage: int | None = None, gradients: bool = False) -> dict[str, Any]:
+        """Those of the state_dict, or the gradients: all that are held, or those whose first owner is `stage`."""
         entries = {name: p.grad for name, p in self.model.named_parameters()} if gradients else self.model.state_dict()
         return {
-            name: value.to("cpu", memory_format=torch.contiguous_format, copy=True) if torch.is_tensor(value) else value
+            name: value
             for name, value in entries.items()
-            if self._holds(name, None) and self._held[name][0] == stage
+            if name in self._held and stage in (None, self._held[name][0])
+        }
+
+    def state(self, stage: int, gradients: bool = False) -> dict[str, Any]:
+        """A stage's `entries` on the CPU, contiguous, each in memory of its own."""
+        return {
+            name: value.to("cpu", memory_format=torch.contiguous_format, copy=True) if torch.is_tensor(value) else value
+            for name, value in self.entries(stage, gradients).items()
         }
 
     def _holds(self, name: str, part: Owners | None) -> bool:

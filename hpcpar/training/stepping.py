@@ -14,8 +14,6 @@ import torch
 from hpcpar.config.experiment import Experiment
 from hpcpar.config.layout import Role
 from hpcpar.config.schedules import SCHEDULES
-from hpcpar.data.order import derive_seed
-from hpcpar.data.own import seed_everything
 from hpcpar.parallel.pipeline.boundary import Boundary, Side
 from hpcpar.parallel.pipeline.chunk import Chunk
 from hpcpar.parallel.pipeline.executor import PipelinedStep
@@ -27,7 +25,6 @@ from hpcpar.parallel.replicas.batchnorm import SyncBatchNorm
 from hpcpar.parallel.spatial.tensor import Tiling, explaining
 from hpcpar.parallel.step import Forward, MicroBatch, PlainStep, Score, Step
 from hpcpar.runtime.mail import Mail
-from hpcpar.runtime.randomness import rewinding
 from hpcpar.runtime.world import World
 from hpcpar.training.objective import Objective, Tally
 from hpcpar.training.precision import Precision
@@ -77,15 +74,6 @@ class StepBuilder:
             return ours
         return self._scheduled(forwards[0], ours)
 
-    def seed(self, role: Role, *moment: int) -> None:
-        """The tiles of a stage share a seed: what they all compute, such as a classifier's dropout, must agree."""
-        seed = derive_seed(
-            "training", self.experiment.seed, role.replica, role.stage, role.local_replica, role.copy, *moment
-        )
-        seed_everything(seed)
-        if self.world.device.type == "cuda":
-            torch.cuda.manual_seed(seed)
-
     def _tiling(self, role: Role) -> Tiling | None:
         layout, spatial = self.layout, self.experiment.parallel.spatial
         tiled = [stage for stage, grid in enumerate(layout.grids) if grid]
@@ -98,7 +86,7 @@ class StepBuilder:
 
     def _forwards(self, role: Role) -> dict[int, Forward]:
         """For each chunk of the role's stage."""
-        layout, tiling, calls = self.layout, self.tilings[role.copy], itertools.count()
+        layout, tiling = self.layout, self.tilings[role.copy]
         norms: Callable[[MicroBatch], Any] = nullcontext
         if self.experiment.train.sync_batchnorm:
             peers = self.world.split(
@@ -113,17 +101,11 @@ class StepBuilder:
             with self.precision.autocast(), explaining(self.division.model), norms(microbatch):
                 yield
 
-        def seeded(forward: Forward, *args: Any) -> Any:
-            self.seed(role, next(calls))
-            return forward(*args)
-
-        forwards = {
+        return {
             chunk: self.division.forward(self.cuts, chunk, self.world.device, tiling, context)
             for chunk, stage in enumerate(layout.chunk_stages)
             if stage == role.stage
         }
-        # Under GEMS, a rank's tile mates differ from one copy to the other.
-        return {role.stage: partial(seeded, forwards[role.stage])} if layout.copies > 1 else forwards
 
     def _seat(self, role: Role, chunks: list[int], forwards: dict[int, Forward]) -> Seat:
         def layers(microbatch: MicroBatch, *values: Any) -> Any:
@@ -189,7 +171,6 @@ class StepBuilder:
     @contextmanager
     def _rehearsing(self) -> Iterator[Score]:
         before = [buffer.clone() for buffer in self.holding.buffers()]
-        with rewinding(self.world.device):
-            yield lambda microbatch, outputs: self.objective.total(microbatch, outputs, Tally())
+        yield lambda microbatch, outputs: self.objective.total(microbatch, outputs, Tally())
         for buffer, value in zip(self.holding.buffers(), before, strict=True):
             buffer.detach().copy_(value)

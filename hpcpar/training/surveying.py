@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -26,6 +28,9 @@ from hpcpar.runtime.randomness import host_state, rewinding
 from hpcpar.training import components, tuning
 from hpcpar.training.objective import Objective, Tally
 from hpcpar.training.precision import Precision
+
+_MOST_SWEEPS, _SWEEPING_SECONDS = 4, 10.0
+_WORTH_REPEATING = 0.03  # seconds for a micro-batch
 
 
 def batch_norms(model: nn.Module) -> list[str]:
@@ -128,12 +133,16 @@ class Surveyor:
             self.tiling,
             self._peers,
         )
-        return list(
-            profiler.measure(
-                layers,
-                cuts,
-                microbatch.inputs,
-                microbatch.samples,
-                lambda outputs: self.objective.total(microbatch, outputs, Tally()),
-            )
-        )
+
+        def sweep() -> list[Layer]:
+            loss = partial(self.objective.total, microbatch, tally=Tally())
+            return list(profiler.measure(layers, cuts, microbatch.inputs, microbatch.samples, loss))
+
+        # A shared machine has slow spells, which one sweep would blame on the layers that it was measuring.
+        started, profile = time.monotonic(), sweep()
+        for _ in range(_MOST_SWEEPS - 1 if sum(layer.seconds for layer in profile) > _WORTH_REPEATING else 0):
+            if time.monotonic() - started < _SWEEPING_SECONDS and device.type != "meta":
+                for layer, again in zip(profile, sweep(), strict=True):
+                    layer.seconds = min(layer.seconds, again.seconds)
+                    layer.update_seconds = min(layer.update_seconds, again.update_seconds)
+        return profile

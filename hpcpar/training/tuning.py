@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
 import torch
@@ -31,6 +32,14 @@ def suits_channels_last(model: nn.Module, example: Any, samples: float, precisio
     except Exception:
         return False
     return on_gpu or survey.features / 2 * samples > survey.weights
+
+
+def choose_algorithms(deterministic: bool) -> None:
+    if deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = True, False
+        # Some common layers, such as adaptive pools, have no such algorithm on a GPU. The rank's log names them.
+        torch.use_deterministic_algorithms(True, warn_only=True)
 
 
 def store_channels_last(model: nn.Module) -> None:

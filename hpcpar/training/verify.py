@@ -21,7 +21,7 @@ from hpcpar.data.order import epoch_order
 from hpcpar.runtime.world import World
 from hpcpar.training import components
 from hpcpar.training.compose import compose
-from hpcpar.training.objective import Tally, takes_labels
+from hpcpar.training.objective import takes_labels
 from hpcpar.training.precision import Precision
 from hpcpar.training.reporting import Send
 from hpcpar.training.weights import collect_weights
@@ -32,7 +32,7 @@ _DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, 
 def verify(experiment: Experiment, world: World, send: Send) -> None:
     layout, trainer = Layout.of(experiment.parallel), compose(experiment, world, send)
     with _without_dropout(trainer.holding.model.train()):
-        trainer.compute_gradients(next(trainer.feed.portions("train", epoch=0)), Tally())
+        trainer.compute_gradients(next(trainer.feed.portions("train", epoch=0)))
     found = collect_weights(trainer.holding, layout, world, gradients=True)
     untiled = {name for name, stages in trainer.holding.owners.items() if not layout.grids[stages[0]]}
     if found is not None:

@@ -9,6 +9,7 @@ import torch
 
 from hpcpar.config.layout import Layout
 from hpcpar.results.atomic import replacing
+from hpcpar.runtime.errors import RunError
 from hpcpar.runtime.mail import Mail
 from hpcpar.runtime.world import World
 from hpcpar.training.stages import Holding
@@ -30,6 +31,11 @@ def collect_weights(holding: Holding, layout: Layout, world: World, gradients: b
     return state
 
 
-def save_weights(state: dict[str, Any], path: Path) -> None:
-    with replacing(path) as temporary, temporary.open("wb") as file:
-        torch.save(state, file)
+def save_weights(state: dict[str, Any], path: Path, scratch: Path) -> None:
+    try:
+        with replacing(path, scratch) as temporary, temporary.open("wb") as file:
+            torch.save(state, file)
+    except (OSError, RuntimeError) as error:  # torch reports a short write as the second
+        raise RunError(
+            f"Cannot write {path}: {error.__context__ or error}. Make room on the disk, and resume."
+        ) from None

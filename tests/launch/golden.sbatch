@@ -10,9 +10,13 @@
 #SBATCH --gpus-per-node=3
 #SBATCH --output=RUN/logs/job.log
 #SBATCH --open-mode=append
+#SBATCH --signal=B:USR2@120
+#SBATCH --requeue
 #SBATCH --comment='two words'
 #SBATCH --exclusive
 
+# The warning before the time limit is for the supervisor, and would kill this shell.
+trap '' USR2
 # Left over from the submitting shell, it would send the ranks to the wrong node.
 unset MASTER_ADDR
 

@@ -3,7 +3,6 @@
 import math
 import os
 import pty
-import signal
 import socket
 import subprocess
 import sys
@@ -11,7 +10,6 @@ import time
 from pathlib import Path
 
 import h5py
-import psutil
 import pytest
 import torch
 import yaml
@@ -19,7 +17,7 @@ import yaml
 from hpcpar.launch.channel import Channel
 
 from support import oracle
-from support.commands import HPCPAR, ROOT, hpcpar, read_metrics, survivors, wait_until
+from support.commands import HPCPAR, ROOT, hpcpar, read_metrics, survivors
 from support.experiments import LAB, settings, write
 
 SITE = """\
@@ -169,33 +167,18 @@ def sabotaged(folder, how, **changes):
     ("how", "cause"), [("raise", "ValueError: the slide is upside down"), ("kill", "was killed by SIGKILL")]
 )
 def test_one_failing_rank_ends_all_and_only_its_error_is_shown(tmp_path, how, cause):
-    errors = hpcpar("submit", sabotaged(tmp_path, how), "--local", "--no-check", "--out", "run", status=1).stderr
+    path = sabotaged(tmp_path, how, **{"resources.retries": 1, "parallel.replicas": 2})
+    errors = hpcpar("submit", path, "--local", "--no-check", "--out", "run", status=1).stderr
     assert time.time() - float((tmp_path / "moment").read_text()) < 30
     assert errors.startswith("Rank 1 on ")
     assert cause in errors
     assert errors.count("Traceback") == (how == "raise")
     assert not survivors(tmp_path)
-    attributes, _ = read_metrics(tmp_path / "run")
+    attributes, tables = read_metrics(tmp_path / "run")
+    assert tables["attempts"]["reason"] == (["failed"] if how == "raise" else ["rank lost"] * 2)
+    assert ("2 attempts in a row ended without a new checkpoint" in errors) == (how == "kill")
     assert (attributes["state"], cause in attributes["error"]) == ("failed", True)
     assert not (tmp_path / "run/model.pt").exists()
-
-
-@pytest.mark.parametrize(("number", "state"), [(signal.SIGINT, "interrupted"), (signal.SIGKILL, "running")])
-def test_no_rank_outlives_the_supervisor_and_the_metrics_stay_readable(tmp_path, number, state):
-    path = sabotaged(tmp_path, "never", **{"parallel.replicas": 2})
-    command = [*HPCPAR, "submit", path, "--local", "--no-check", "--out", "run"]
-    restore = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731  (a background shell ignores it)
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, preexec_fn=restore) as process:
-        try:
-            wait_until(lambda: survivors(tmp_path) and read_metrics(tmp_path / "run")[1]["epochs"]["epoch"])
-            assert psutil.Process(survivors(tmp_path)[0]).ppid() == process.pid
-        finally:
-            process.send_signal(number)
-    assert process.returncode != 0
-    wait_until(lambda: not survivors(tmp_path), seconds=30)
-    attributes, tables = read_metrics(tmp_path / "run")
-    assert attributes["state"] == state
-    assert tables["steps"]["step"] == list(range(len(tables["steps"]["loss"]))) != []
 
 
 def test_the_supervisor_hears_only_ranks_that_have_its_token():

@@ -1,60 +1,22 @@
 """Jobs on a real, private Slurm: four nodes, each with two stand-in GPUs."""
 
-import ctypes.util
 import re
 import shlex
-import shutil
-import subprocess
-import sys
 import time
 from pathlib import Path
 
 import pytest
 import torch
-import yaml
 
 from support import oracle
-from support.commands import hpcpar, read_metrics, survivors, wait_until
+from support.commands import hpcpar, read_metrics, survivors
 from support.experiments import settings, write
+from support.slurm import ending, job_of, slurm
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
 FASHION = Path("/usr/share/datasets/fashion-mnist")
 AVERAGING = {"parallel.replicas": 3, "parallel.averaging.every": 2, "train.batch_size": 9}
-
-
-@pytest.fixture
-def site(tmp_path, lacking):
-    def make(library=None, **keys):
-        env = {"MASTER_ADDR": "127.0.0.1"}
-        if library == "openmpi":
-            if not shutil.which("mpirun.openmpi"):
-                lacking("needs Open MPI")
-            env["MPI4PY_LIBMPI"] = ctypes.util.find_library("mpi")
-        elif library == "mpich" and not Path(sys.prefix, "bin/mpiexec.hydra").exists():
-            lacking("needs the mpich wheel")
-        path = tmp_path / "site.yaml"
-        base = {"name": "lab", "partition": "main", "gpus_per_node": 2, "cpus_per_node": 8, "env": env}
-        path.write_text(yaml.safe_dump({**base, **keys}))
-        return path
-
-    return make
-
-
-def slurm(*command):
-    return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
-
-
-def ending(job):
-    """Wait for a job, and return its state and exit code."""
-    wait_until(
-        lambda: slurm("squeue", "-h", "-t", "all", "-j", job, "-o", "%T") not in ("PENDING", "RUNNING", "COMPLETING")
-    )
-    return re.search(r"JobState=(\S+).* ExitCode=(\S+)", slurm("scontrol", "-o", "show", "job", job)).groups()
-
-
-def job_of(run):
-    return (run / "job.id").read_text().strip()
 
 
 def assert_own_gpus(tables, nodes):
@@ -157,11 +119,14 @@ def test_submit_returns_at_once_and_two_jobs_share_a_node(tmp_path, site):
 )
 def test_one_failing_rank_ends_the_job_with_its_error(tmp_path, site, how, library, keys, cause):
     model = {"name": "lab:Saboteur", "args": {"how": how, "folder": str(tmp_path), "rank": 2}}
-    path = write(tmp_path, {**AVERAGING, "model": model, "train.epochs": 1000})
+    path = write(
+        tmp_path, {**AVERAGING, "model": model, "train.epochs": 1000, "resources.retries": int(how == "raise")}
+    )
     errors = hpcpar(
         "submit", path, "--site", site(library, **keys), "--out", "run", "--wait", "--no-check", status=1
     ).stderr
     assert ending(job_of(tmp_path / "run")) == ("FAILED", "1:0")
+    assert len(read_metrics(tmp_path / "run")[1]["attempts"]["reason"]) == 1
     assert time.time() - float((tmp_path / "moment").read_text()) < 30
     assert not survivors(tmp_path)
     for text in (errors, (tmp_path / "run/logs/job.log").read_text()):
@@ -205,34 +170,3 @@ def test_a_failing_setup_line_fails_the_run(tmp_path, site):
     ).stderr
     assert "modul: command not found" in errors
     assert read_metrics(tmp_path / "run")[0]["state"] == "failed"
-
-
-def test_a_requeued_job_starts_again_and_a_cancelled_one_stays_cancelled(tmp_path, site):
-    model, run = {"name": "lab:Saboteur", "args": {"how": "never", "folder": str(tmp_path)}}, tmp_path / "run"
-    hpcpar(
-        "submit", write(tmp_path, {"model": model, "train.epochs": 10**4}), "--site", site(), "--out", run, "--no-check"
-    )
-    wait_until(lambda: read_metrics(run)[1]["epochs"]["epoch"])
-    slurm("scontrol", "requeue", job_of(run))
-    wait_until(lambda: slurm("squeue", "-h", "-j", job_of(run), "-o", "%T") == "PENDING")
-    wait_until(lambda: len((tables := read_metrics(run)[1])["attempts"]["reason"]) == 2 and tables["epochs"]["epoch"])
-    slurm("scancel", job_of(run))
-    assert ending(job_of(run))[0] == "CANCELLED"
-    attributes, tables = read_metrics(run)
-    assert (attributes["state"], tables["attempts"]["reason"]) == ("cancelled", ["requeued", "cancelled"])
-    assert tables["steps"]["step"] == list(range(len(tables["steps"]["step"])))
-    assert not survivors(tmp_path)
-
-
-def test_a_job_that_is_preempted_with_a_grace_time_is_requeued(tmp_path, site):
-    model, run = {"name": "lab:Saboteur", "args": {"how": "never", "folder": str(tmp_path)}}, tmp_path / "run"
-    path = write(tmp_path, {"model": model, "train.epochs": 10**4})
-    slurm("scontrol", "update", "partition=main", "GraceTime=5")
-    try:
-        hpcpar("submit", path, "--site", site(), "--out", run, "--no-check")
-        wait_until(lambda: survivors(tmp_path))
-        slurm("sbatch", "--partition=high", "--nodes=4", "--exclusive", "--output=/dev/null", "--wrap=true")
-        wait_until(lambda: len(read_metrics(run)[1]["attempts"]["reason"]) == 2)
-    finally:
-        slurm("scontrol", "update", "partition=main", "GraceTime=0")
-    assert read_metrics(run)[1]["attempts"]["reason"][0] == "preempted"

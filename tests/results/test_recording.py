@@ -19,6 +19,7 @@ from hpcpar.results.recorder import Recorder
 from hpcpar.results.run_directory import RunDirectory
 recorder = Recorder(RunDirectory(pathlib.Path(sys.argv[1])))
 recorder.start_attempt("1", 1)
+recorder.rewind(0, 0)
 for step in itertools.count():
     recorder.add_rows("steps", [dict({STEP}, step=step)])
     recorder.publish()
@@ -76,7 +77,6 @@ def test_a_run_directory_is_never_reused(tmp_path):
     assert len({RunDirectory.create("a/../b", None).path for _ in range(3)}) == 3
     assert len(list((tmp_path / "runs").iterdir())) == 3
     (tmp_path / "empty").mkdir()
-    run = RunDirectory.create("x", tmp_path / "empty")
+    RunDirectory.create("x", tmp_path / "empty")
     with pytest.raises(InputError, match="never overwritten"):
         RunDirectory.create("x", tmp_path / "empty")
-    assert [run.claim("7"), run.claim("7"), run.claim("8")] == [True, True, False]

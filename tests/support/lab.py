@@ -398,3 +398,32 @@ def late_spectral():
 
 def linear_decay(optimizer, total_steps):
     return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / total_steps)
+
+
+class Counting(torch.optim.RMSprop):
+    """Keeps state among its settings, as Prodigy and the schedule-free optimisers do."""
+
+    def step(self):
+        self.param_groups[0]["eps"] *= 2
+        super().step()
+
+
+class Paced(nn.Module):
+    """Dawdles while its folder holds a file `slow`, hangs at one called `hang`, and notes each rank's process id."""
+
+    def __init__(self, folder):
+        super().__init__()
+        self.folder = Path(folder)
+
+    def forward(self, x):
+        if not x.is_meta and (self.folder / "slow").exists():
+            (self.folder / f"{os.getpid()}.pid").touch()
+            time.sleep(0.15)
+            if (self.folder / "hang").exists():
+                (self.folder / "hang").unlink(missing_ok=True)
+                time.sleep(1000)
+        return x
+
+
+def paced(folder):
+    return nn.Sequential(Paced(folder), *with_dropout(), Paced(folder))

@@ -26,7 +26,7 @@ from hpcpar.training.weights import collect_weights
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
-    ["torch._dynamo", "torchvision", "torch.distributed.pipelining", "hpcpar.training.compose"]
+    ["torch._dynamo", "torchvision", "torch.distributed.pipelining", "hpcpar.training.running"]
 )
 
 
@@ -81,36 +81,42 @@ def train(experiment, device="cpu", plan=None):
     layout = Layout.of(experiment.parallel)
     slowdowns = {rank: experiment.faults.factor(layout.role(rank).replica, rank) for rank in range(layout.size)}
     results = run_ranks(layout.size, _train, experiment, plan, slowdowns=slowdowns, device=device)
-    return _joined(layout, results)
+    return joined(layout, results)
 
 
-def train_over_mpi(experiments):
-    """Like `train` for each of some experiments of one size, in one MPI job."""
-    (size,) = {Layout.of(each.parallel).size for each in experiments}
+def over_mpi(size, function, cases):
+    """Call `function(world, experiment, ...)` for each case in one MPI job. Returns each case's list of results."""
     with tempfile.TemporaryDirectory() as name:
-        Path(name, "experiments").write_bytes(pickle.dumps(experiments))
+        Path(name, "cases").write_bytes(pickle.dumps((function, cases)))
         program = [sys.executable, "-m", "mpi4py", "-m", "support.ranks", name]
         command = [*launcher_command(read_site("local"), Placement(size, 1, size, None, 0, local=True)), *program]
         variables = {"PYTHONPATH": os.pathsep.join(sys.path), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
         subprocess.run(command, env={**os.environ, **variables}, check=True, timeout=280)
         results = [pickle.loads(Path(name, f"{rank}.result").read_bytes()) for rank in range(size)]
-    return [_joined(Layout.of(each.parallel), ranks) for each, *ranks in zip(experiments, *results, strict=True)]
+    return list(zip(*results, strict=True))
+
+
+def train_over_mpi(experiments):
+    """Like `train`, for each of some experiments of one size."""
+    layouts = [Layout.of(each.parallel) for each in experiments]
+    return list(map(joined, layouts, over_mpi(layouts[0].size, _train, [(each, None) for each in experiments])))
 
 
 def _mpi_rank(folder):
     from mpi4py import MPI
 
     rank, size, results = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size, []
-    for number, experiment in enumerate(pickle.loads(Path(folder, "experiments").read_bytes())):
+    function, cases = pickle.loads(Path(folder, "cases").read_bytes())
+    for number, (experiment, *more) in enumerate(cases):
         binding, replica = Binding(torch.device("cpu")), Layout.of(experiment.parallel).role(rank).replica
         clock = Clock(binding.device, experiment.faults.factor(replica, rank))
         world = World(dist.FileStore(f"{folder}/store{number}", size), rank, size, binding, clock, MPI.COMM_WORLD)
-        results.append(_train(world, experiment, None))
+        results.append(function(world, experiment, *more))
         world.close()
     Path(folder, f"{rank}.result").write_bytes(pickle.dumps(results))
 
 
-def _joined(layout, results):
+def joined(layout, results):
     rows, steps = {"steps": []}, Collator("step", len(layout.reporters))
     for rank, (_, messages) in enumerate(results):
         for message in messages:
@@ -118,7 +124,7 @@ def _joined(layout, results):
                 rows["steps"] += map(join_step, steps.add(rank, message["rows"]))
             elif "table" in message:
                 rows.setdefault(message["table"], []).extend(message["rows"])
-            else:
+            elif "values" in message:
                 rows["attributes"] = [message["values"]]
     weights = next(weights for weights, _ in results if weights is not None)
     return weights, {name: {key: [row[key] for row in table] for key in table[0]} for name, table in rows.items()}

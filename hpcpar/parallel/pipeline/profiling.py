@@ -27,7 +27,7 @@ from hpcpar.runtime.clock import Clock
 from hpcpar.runtime.group import Rehearsal
 from hpcpar.runtime.randomness import rewinding
 
-_TRIES = 3  # of which the fastest counts
+_TRIES = 2  # of which the fastest counts
 
 
 @dataclass

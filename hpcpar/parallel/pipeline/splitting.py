@@ -14,6 +14,7 @@ from torch import fx, nn
 
 from hpcpar.config.errors import InputError, suggest
 from hpcpar.parallel.pipeline.tracing import PREFIX, Holder, trace
+from hpcpar.runtime.randomness import Dice
 
 KEY = "parallel.pipeline.split"
 
@@ -119,11 +120,11 @@ class Layers:
 
         return {name: chunks(name) for name in named}
 
-    def between(self, start: str | None, stop: str | None) -> Stage:
+    def between(self, start: str | None, stop: str | None, dice: Dice) -> Stage:
         """The layers from one cut up to another. None is an end of the model."""
-        return Stage(self.holder.model, {mode: self.graph(start, stop, mode) for mode in self._nodes})
+        return Stage(self.holder.model, {mode: self.graph(start, stop, mode, dice) for mode in self._nodes})
 
-    def graph(self, start: str | None, stop: str | None, training: bool) -> fx.GraphModule:
+    def graph(self, start: str | None, stop: str | None, training: bool, dice: Dice | None = None) -> fx.GraphModule:
         nodes = self._nodes[training]
         first, end = self._span(start, stop, training)
 
@@ -138,7 +139,13 @@ class Layers:
                 copies[node] = graph.node_copy(node)  # a weight or a constant, which each stage reads for itself
             return copies[node]
 
-        for node in nodes[first:end]:
+        def roll(layer: int) -> None:
+            if dice:
+                dice.roll(layer)
+
+        for at, node in enumerate(nodes[first:end], first):
+            if at == first or node.op == "call_module":
+                graph.call_function(roll, (at,))
             copies[node] = graph.node_copy(node, copy_of)
         if stop is None:
             graph.node_copy(nodes[-1], copy_of)

@@ -58,9 +58,9 @@ class Averaging:
     def before_step(self, step: int) -> None:
         if step >= self.settings.warmup:
             self.together = None
+            self.start_outer()
             if not self.steps:
                 self._started = time.perf_counter()
-                self.start_outer()
 
     def after_backward(self) -> None:
         (self.together or self.within).after_backward()
@@ -72,12 +72,30 @@ class Averaging:
             if self.steps == self.settings.every or self._time_is_up():
                 self._end_round(finished=False)
 
-    def after_epoch(self) -> None:
-        by_time = isinstance(self.settings.every, timedelta)
-        # By time, the others may need more rounds than this replica, or be past the warm-up before it.
-        while (by_time or self.steps) and not self._end_round(finished=True):
+    def settle(self) -> None:
+        """By time, the others may need more rounds than this replica. By steps, a pause leaves the round as it is."""
+        while isinstance(self.settings.every, timedelta) and not self._end_round(finished=True):
             pass
+
+    def after_epoch(self) -> None:
+        self.settle()
+        if self.steps:
+            self._end_round(finished=True)
         (self.together or self.within).after_epoch()
+
+    def outer_state(self) -> dict[torch.Tensor, dict[str, torch.Tensor]]:
+        """For each parameter, views of its weights at the start of the round and of its outer momentum."""
+        state = {}
+        for (flat, _), anchor in zip(
+            self._flats, self.outer.param_groups[0]["params"] if self.outer else (), strict=False
+        ):
+            assert self.outer
+            # Starting from zero changes no step.
+            momentum = self.outer.state[anchor].setdefault("momentum_buffer", torch.zeros_like(anchor))
+            for parameter, view in zip(flat.tensors, flat.views, strict=True):
+                place = view.shape, view.stride(), view.storage_offset()
+                state[parameter] = {"anchor": anchor.as_strided(*place), "momentum": momentum.as_strided(*place)}
+        return state
 
     def start_outer(self) -> None:
         if (outer := self.settings.outer) and self.outer is None and self._flats:

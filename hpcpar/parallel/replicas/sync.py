@@ -29,6 +29,9 @@ class Sync(Protocol):
     def after_step(self, samples: int) -> None:
         """`samples` is how many this replica took."""
 
+    def settle(self) -> None:
+        """Let every replica come to a pause."""
+
     def after_epoch(self) -> None:
         """Leave every replica with the same model, to be validated and saved."""
 
@@ -51,6 +54,9 @@ class GradientSum:
             stage.sum_gradients()
 
     def after_step(self, samples: int) -> None:
+        pass
+
+    def settle(self) -> None:
         pass
 
     def after_epoch(self) -> None:

@@ -1,0 +1,11 @@
+name: local
+gpus_per_node: 0
+gpu_request: per_node
+launcher: local
+gpu_aware_mpi: false
+continuation: requeue
+chain_length: 4
+warning: 2m
+directives: []
+setup: []
+env: {}

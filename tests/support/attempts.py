@@ -1,0 +1,53 @@
+"""Attempts on real ranks, without a supervisor: rank 0 admits its own checkpoints."""
+
+import torch
+
+from hpcpar.config.layout import Layout
+from hpcpar.results import checkpoints
+from hpcpar.results.run_directory import RunDirectory
+from hpcpar.runtime.gate import Gate
+from hpcpar.training import running
+
+from support.ranks import joined, run_ranks
+
+
+def attempts(world, experiment, folder, stops):
+    """One attempt up to each place in `stops`, where None is the end. Returns what `support.ranks.joined` takes."""
+    run, messages = RunDirectory(folder), []
+    for each in (run.checkpoints, run.owners):
+        each.mkdir(parents=True, exist_ok=True)
+
+    def send(kind, **content):
+        messages.append({"kind": kind, **content})
+        if kind == "saved" and world.rank == 0:
+            assert content["error"] is None
+            checkpoints.admit(run.owners / content["name"], run.checkpoints, experiment.checkpoint.keep)
+
+    for stop in stops:
+        gate = Gate()
+        if stop is not None:
+            gate.release(stop, stop=True)
+        running.train(experiment, world, gate, send, run, run.owners, None)
+        world.everyone.wait_for_all(world.device)
+    return torch.load(
+        run.model
+    ) if world.rank == 0 and run.model.exists() else {} if world.rank == 0 else None, messages
+
+
+def attempt(experiment, folder, *stops):
+    """The weights, if the run got to its end, and the messages of all ranks."""
+    results = run_ranks(Layout.of(experiment.parallel).size, attempts, experiment, folder, stops or [None])
+    return results[0][0], [message for _, messages in results for message in messages]
+
+
+def rows(messages, table):
+    return [row for message in messages if message.get("table") == table for row in message["rows"]]
+
+
+def whole_and_in_pieces(world, experiment, folder, stops):
+    return attempts(world, experiment, folder / "whole", [None]), attempts(world, experiment, folder / "pieces", stops)
+
+
+def both_ways(experiment, results):
+    """From each rank's `whole_and_in_pieces`, the weights and tables of the two runs."""
+    return [joined(Layout.of(experiment.parallel), each) for each in zip(*results, strict=True)]
