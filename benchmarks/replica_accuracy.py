@@ -1,6 +1,6 @@
 """What the replica trainers learn: replica_accuracy.py CIFAR10_IMAGE_FOLDER WIKITEXT2_FOLDER
 
-The Transformer trains on WikiText-2's validation file and validates on its test file, which takes minutes on a CPU.
+The Transformer trains on a third of WikiText-2's validation file, and validates on a tenth of its test file.
 """
 
 import sys
@@ -15,7 +15,7 @@ for name in ("cifar-averaging", "cifar-averaging-7"):
     print(f"{name}: {accuracy[-1]:.2%} after the last epoch, and at best {accuracy.max():.2%}", flush=True)
 
 text = {"data.root": wikitext, "data.args": {"train": "valid.txt", "val": "test.txt"}, "data.eval_limit": 640}
-text |= {"train.epochs": 3, "optimizer.lr": 0.5}
+text |= {"data.limit": 1920, "train.epochs": 3, "optimizer.lr": 0.5}
 layouts = {"one process": {"parallel": {}}, "DBS": {"parallel": {"replicas": 2, "dbs": {}}, "faults.slowdown.1": 2}}
 for title, layout in layouts.items():
     _, tables = run(job("dbs-transformer"), changing(text | layout))

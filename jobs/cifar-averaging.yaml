@@ -7,4 +7,4 @@ optimizer: {name: sgd, lr: 1e-3, args: {momentum: 0.9}}
 train: {epochs: 25, batch_size: 32}
 parallel:
   replicas: 2
-  averaging: {every: epoch, reset_momentum: true}
+  averaging: {every: epoch}

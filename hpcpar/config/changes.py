@@ -24,7 +24,7 @@ _DIVIDING = (
 
 def unmeant_changes(old: Experiment, new: Experiment, batch_norm: bool, meant: Collection[str]) -> Iterator[Problem]:
     """`batch_norm`: whether the model takes statistics over its micro-batches."""
-    before, after = _flat(old.model_dump()), _flat(new.model_dump())
+    before, after = (_flat(each.model_dump(exclude_none=True)) for each in (old, new))
     for key in dict.fromkeys([*before, *after]):
         was, now = before.get(key), after.get(key)
         if was == now or _under(key, meant):

@@ -72,7 +72,7 @@ def test_an_error_gives_the_file_the_line_and_the_fix(text, message):
         ),
         ("parallel: {spatial: {grid: [2x2, 2x1]}}", "parallel.spatial.grid: 2 stages cannot be tiled"),
         ("parallel: {spatial: {grid: [1x1, 2x1]}, pipeline: {stages: 2}}", "parallel.spatial.grid: All grids need"),
-        ("parallel: {pipeline: {stages: 2, schedule: gems}}", "parallel.pipeline.schedule: GEMS alternates"),
+        ("parallel: {pipeline: {stages: 2, schedule: gems}}", "parallel.pipeline.microbatches: gems cannot run"),
         (
             "parallel: {pipeline: {stages: 2, local_replicas: 2}}",
             "parallel.pipeline.local_replicas: Local replicas share",
@@ -81,7 +81,7 @@ def test_an_error_gives_the_file_the_line_and_the_fix(text, message):
         ("optimizer: {name: adamm}", "optimizer.name: 'adamm' is not built in. Did you mean adam?"),
         (
             "optimizer: {momentum: 0.9}",
-            "optimizer.momentum: Unknown key. Choose from: name, args, lr. Arguments of its",
+            "optimizer.momentum: Unknown key. Choose from: name, args, lr, lr_schedule. Arguments of its",
         ),
         ("loss: {name: mylab.loss}", "loss.name: 'mylab.loss' is not an import path"),
         ("resources: {time: soon}", "resources.time: 'soon' is not a length of time"),
@@ -102,7 +102,7 @@ def test_all_errors_are_shown_at_once():
 
 def test_set_changes_and_adds_keys_and_takes_the_blame_for_them():
     found = read(BASE, "train.epochs=7", "optimizer.args.weight_decay=5e-4", "parallel={replicas: 2, dbs: }")
-    assert (found.train.epochs, found.optimizer.args, found.parallel.dbs.every) == (7, {"weight_decay": 0.0005}, 10)
+    assert (found.train.epochs, found.optimizer.args, found.parallel.dbs.every) == (7, {"weight_decay": 0.0005}, 5)
     assert read(BASE + "parallel: {replicas: 2, dbs: {every: 3}}", "parallel.dbs=null").parallel.dbs is None
     assert refusal(BASE, "train.epoch=2") == "--set train.epoch=2: train.epoch: Unknown key. Did you mean epochs?"
     assert refusal(BASE, "epochs").startswith("--set epochs: Write it as KEY=VALUE")

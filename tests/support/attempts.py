@@ -24,7 +24,7 @@ def attempts(world, experiment, folder, stops):
             checkpoints.admit(run.owners / content["name"], run.checkpoints, experiment.checkpoint.keep)
 
     for stop in stops:
-        gate = Gate()
+        gate, world.store = Gate(), torch.distributed.PrefixStore("attempt", world.store)  # each has a new one
         if stop is not None:
             gate.release(stop, stop=True)
         running.train(experiment, world, gate, send, run, run.owners, None)

@@ -427,3 +427,11 @@ class Paced(nn.Module):
 
 def paced(folder):
     return nn.Sequential(Paced(folder), *with_dropout(), Paced(folder))
+
+
+class Mislabelled(Images):
+    """The better a model gets, the worse it does on these."""
+
+    def __init__(self, **arguments):
+        super().__init__(**arguments)
+        self.labels = 3 - self.labels

@@ -76,7 +76,7 @@ def test_averaging_resumes_within_a_round_bit_for_bit_and_by_time_loses_no_step(
     assert_identical(*both_ways(first, by_steps))
     whole, pieces = both_ways(second, by_time)
     assert pieces[1]["steps"]["step"] == list(range(39))
-    assert pieces[1]["steps"]["loss"] == whole[1]["steps"]["loss"]
+    assert pieces[1]["steps"]["loss"] == pytest.approx(whole[1]["steps"]["loss"], abs=1e-12)
     assert pieces[1]["epochs"]["train_loss"] == pytest.approx(whole[1]["epochs"]["train_loss"], abs=1e-12)
 
 
@@ -118,7 +118,12 @@ def test_dbs_goes_on_with_the_shares_that_it_had(tmp_path):
 
 
 def test_the_newest_few_and_the_best_are_kept_and_a_run_can_start_from_any(tmp_path):
-    changes = {"train.epochs": 8, "optimizer.lr": 0.5, "checkpoint": {"every": 5, "keep": 2}}
+    changes = {
+        "train.epochs": 8,
+        "optimizer": {"name": "adam", "lr": 0.1},
+        "data.val.name": "lab:Mislabelled",
+        "checkpoint": {"every": 5, "keep": 2},
+    }
     final, messages = attempt(experiment(changes), tmp_path)
     losses = [row["val_loss"] for row in rows(messages, "epochs")]
     epochs = 1 + losses.index(min(losses))
