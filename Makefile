@@ -9,7 +9,7 @@ demo: install
 	$(BIN)/hpcpar submit jobs/dbs.yaml --local
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 lint: install
 	$(BIN)/ruff check .

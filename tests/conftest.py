@@ -91,4 +91,5 @@ def _free_ports(count):
                 return False
         return True
 
-    return next(start for start in range(17000, 30000, 100) if all(map(is_free, range(start, start + count))))
+    first = 17000 + 1000 * int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:])  # each may start a cluster at once
+    return next(start for start in range(first, 30000, 100) if all(map(is_free, range(start, start + count))))

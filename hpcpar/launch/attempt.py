@@ -50,6 +50,11 @@ class Attempt:
         """Whether every rank has come to its end, or to its stop, in good order."""
         return len(self._done) == self._size
 
+    @property
+    def resumed(self) -> bool:
+        """Whether the ranks have got as far as training."""
+        return self._steps.next is not None
+
     def advance(self) -> bool:
         """Wait briefly for news and act on it. Returns whether the attempt goes on."""
         # Looked at first: whatever the ranks said before they ended is then already waiting to be read.
@@ -75,7 +80,7 @@ class Attempt:
     def _look_after_ranks(self) -> None:
         if hang := self.watchdog.hang():
             self._fail(Failure("hung", f"{hang} The ranks were last seen here:\n{self.watchdog.stacks()}"))
-        elif self._steps.next is not None:
+        elif self.resumed:
             self.saver.advance()
         elif self.saver.stop_wanted:  # they have done nothing yet that could be lost
             self.stopped, self._deadline = True, 0.0
@@ -107,7 +112,7 @@ class Attempt:
                 self.saver.start(message["damaged"])
             case "pulse" if rank not in self._done:
                 self.watchdog.note(rank, message)
-            case "terminated":
+            case "terminated" if not self.failures:  # or it is only the launcher clearing up
                 self.terminated = True
             case "held":
                 self.saver.held(rank, message["place"])

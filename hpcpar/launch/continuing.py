@@ -49,7 +49,7 @@ def cancelled_earlier(run: RunDirectory, history: History, job_id: str) -> bool:
     earlier = chain[: chain.index(job_id)] if job_id in chain else []
     if history.state != "pending":
         earlier.append(history.columns["attempts"]["slurm_job_id"][-1] if history.length("attempts") else "")
-    return any(slurm.job_state(other) == "CANCELLED" for other in earlier[-2:] if other not in ("", job_id))
+    return any(slurm.was_cancelled(other) for other in earlier[-2:] if other not in ("", job_id))
 
 
 def hand_on(job: Job, run: RunDirectory, ending: Ending, job_id: str) -> str | None:
@@ -60,8 +60,8 @@ def hand_on(job: Job, run: RunDirectory, ending: Ending, job_id: str) -> str | N
         return None
     if how == "chain":
         return None if run.job_ids()[-1:] == [job_id] else "The next job of the chain goes on with the run."
-    why = slurm.why_terminated(job_id)  # again: requeueing would revive a job that was cancelled in the meantime
-    if why == "cancelled":
+    why = slurm.why_terminated(job_id, timeout=60)  # requeueing would revive a job that has been cancelled
+    if why == "cancelled" or why == ending.reason == slurm.UNANSWERED:
         return None
     if why != "requeued" and (refused := slurm.requeue(job_id)) and slurm.why_terminated(job_id) != "requeued":
         print(

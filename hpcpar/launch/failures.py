@@ -38,9 +38,9 @@ def explain(failures: list[Failure], run: RunDirectory) -> str:
     return text + tail(run.rank_log(cause.rank or 0), lines=25) + tail(run.launcher_log)
 
 
-def is_final(failures: list[Failure]) -> bool:
-    """Whether another start would end the same way: the code raised, or the launcher cannot start it."""
-    return any(failure.kind in ("raised", "unstarted") for failure in failures)
+def is_final(failures: list[Failure], restarted: bool) -> bool:
+    """Whether another start would end the same way: the code raised, or the launcher never could start it."""
+    return any(failure.kind == "raised" or (failure.kind == "unstarted" and not restarted) for failure in failures)
 
 
 class MemoryWatch:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import shutil
@@ -41,8 +42,9 @@ class Resumption:
                 problems := list(unmeant_changes(self._old, job.experiment, batch_norm, meant))
             ):
                 raise InputError.of(problems)
-            if job.experiment.train.epochs < (done := self.history.length("epochs")):
-                raise InputError(f"The run has done {done} epochs already. Use at least that many.", "train.epochs")
+            if job.experiment.train.epochs < (begun := self._epochs_begun()):
+                raise InputError(f"The run has begun {begun} epochs already. Use at least that many.", "train.epochs")
+        self._data_may_differ = any(key.partition(".")[0] == "data" for key in meant)
 
     @property
     def finished(self) -> bool:
@@ -68,6 +70,8 @@ class Resumption:
             if not out:
                 self._require_no_job()  # another resume may have queued one during the check
             self.job.write(run, recorder := Recorder(run, ownership.scratch))
+            if self._data_may_differ:
+                recorder.describe(train_samples=0)
             run.job_id.unlink(missing_ok=True)
             try:
                 queued = submission.queue(self.job, run, display)
@@ -75,6 +79,14 @@ class Resumption:
                 recorder.end("interrupted", "refused", str(error))
                 raise
         return submission.start(self.job, run, wait, display, queued)
+
+    def _epochs_begun(self) -> int:
+        """By the newest checkpoint."""
+        for checkpoint in checkpoints.newest_first(self.run.checkpoints):
+            with contextlib.suppress(checkpoints.DamagedError):
+                manifest = checkpoints.read_manifest(checkpoint)
+                return int(manifest["epoch"] + (manifest["samples"] > 0))
+        return 0
 
     def _explain(self, display: Display) -> None:
         new = self.job.experiment

@@ -50,7 +50,8 @@ def _directives(experiment: Experiment, site: Site, placement: Placement, run: R
         "--open-mode": "append",
         # Slurm may signal up to a minute early, so a short job must not ask for too long a warning.
         "--signal": f"B:USR2@{min(site.warning, experiment.resources.time / 4, _LONGEST_WARNING).seconds}",
-        "--requeue": site.continuation == "requeue" or None,
+        "--requeue": (site.continuation == "requeue" and experiment.checkpoint.enabled) or None,
+        "--no-requeue": not experiment.checkpoint.enabled or None,
         "--dependency": "singleton" if chained else None,  # jobs of one name then run one after another
     }
     for directive in site.directives:

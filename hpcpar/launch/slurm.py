@@ -9,6 +9,7 @@ import os
 import re
 import subprocess
 import tempfile
+import time
 from pathlib import Path
 
 from hpcpar.config.errors import InputError
@@ -17,6 +18,7 @@ from hpcpar.config.values import parse_duration
 from hpcpar.results.run_directory import RunDirectory
 
 FORGOTTEN = "UNKNOWN"  # as a job is some minutes after it ends
+UNANSWERED = "SIGTERM"  # all that is then known of why the job ends
 ENDED = {
     "BOOT_FAIL",
     "CANCELLED",
@@ -82,6 +84,13 @@ def job_state(job_id: str) -> str | None:
     return answer.stdout.strip() or FORGOTTEN
 
 
+def was_cancelled(job_id: str) -> bool:
+    if (state := job_state(job_id)) != FORGOTTEN:
+        return state == "CANCELLED"
+    answer = _ask("sacct", "--noheader", "--allocations", "--parsable2", "--format=State", f"--jobs={job_id}")
+    return answer is not None and answer.stdout.startswith("CANCELLED")
+
+
 def restart_count() -> int:
     return int(os.environ.get("SLURM_RESTART_COUNT", 0))
 
@@ -101,13 +110,19 @@ def seconds_left(job_id: str) -> float:
         return math.inf
 
 
-def why_terminated(job_id: str) -> str | None:
+def why_terminated(job_id: str, timeout: float = 2) -> str | None:
     """Why Slurm is ending the job that we are in, if it is: `time limit`, `preempted`, `requeued` or `cancelled`.
 
-    The job's state is COMPLETING in each case, so the reason has to be read from other fields.
+    The job's state is COMPLETING in each case, so the reason has to be read from other fields. Returns UNANSWERED
+    if Slurm does not say within about `timeout` seconds.
     """
-    answer = _ask("scontrol", "--oneliner", "show", "job", job_id, timeout=2)
-    fields = dict(reversed(re.findall(r"(\w+)=(\S*)", answer.stdout))) if answer else {}
+    deadline, fields = time.monotonic() + timeout, dict[str, str]()
+    while "JobState" not in fields:  # Slurm's signal to the job may also hit the command that asks
+        if (left := deadline - time.monotonic()) <= 0:
+            return UNANSWERED
+        answer = _ask("scontrol", "--oneliner", "show", "job", job_id, timeout=left)
+        fields = dict(reversed(re.findall(r"(\w+)=(\S*)", answer.stdout))) if answer else {}
+        time.sleep(0.1 * (not fields))
     if fields.get("Reason") == "TimeLimit":
         return "time limit"
     if fields.get("StartTime", "") <= fields.get("PreemptTime", "None") != "None":  # not in an earlier attempt

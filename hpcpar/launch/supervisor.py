@@ -64,6 +64,7 @@ class _Supervisor:
         self._display = display
         self._job_id = job_id
         self._task = task
+        self._restarts = 0  # within this job
 
     def see_through(self) -> None:
         history = self.recorder.history
@@ -95,57 +96,55 @@ class _Supervisor:
         limit = time.monotonic() + (slurm.seconds_left(self._job_id) if self._job_id else math.inf)
         while not (refusal := continuing.refusal(history, resources, self._lead(0))):
             ending = self._attempt(job, limit)
-            if ending.reason not in _RESTARTED_HERE or self._task != "train" or self._signals:
+            if ending.reason not in _RESTARTED_HERE or self._signals:
                 return ending
+            self._restarts += 1
             self._display.say(ending.error)
         return self._record(refusal)
 
     def _attempt(self, job: Job, limit: float) -> Ending:
-        history, budget, memory = (
-            self.recorder.history,
-            job.experiment.resources.budget,
-            failures.MemoryWatch(self._run.launcher_log),
-        )
+        history, budget = self.recorder.history, job.experiment.resources.budget
         spent_at = time.monotonic() + (budget.total_seconds() - history.seconds_spent if budget else math.inf)
-        stop: Ending | None = None
-        # Leaving the stack hangs up on the ranks, and waits for them.
+        memory = failures.MemoryWatch(self._run.launcher_log)
+        # Leaving the stack hangs up on the ranks, and waits for them. The end is recorded first: SIGKILL may be near.
         with ExitStack() as stack:
             attempt = self._start(job, stack)
-            while self._signals.count(signal.SIGINT) < 2 and attempt.advance():
-                if not self._ownership.holds():
-                    raise _ReplacedError
-                if stop is None and (stop := self._reason_to_stop(attempt, limit, spent_at)):
-                    attempt.saver.stop_wanted = True
-                    self._display.say(
-                        f"Stopping ({stop.reason}): saving first."
-                        + " Ctrl-C again stops at once." * (stop.reason == "SIGINT")
-                    )
-                    if signal.SIGTERM in self._signals:  # SIGKILL may come before the ranks have saved
-                        self._record(stop)
-                self.recorder.publish_if_due()
-                self._display.update(history)
+            stop = self._follow(attempt, limit, spent_at)
             if attempt.finished and not attempt.stopped:
                 return self._record(Ending("completed", "completed"))
-            if (
-                self._job_id
-                and not (stop and stop.state == "cancelled")
-                and (why := slurm.why_terminated(self._job_id))
-            ):
-                stop = _stopped(why)  # its signal may have reached the launcher first
-            stop = stop or self._reason_to_stop(attempt, limit, spent_at)
-            # What a signal breaks on its way is no error of the user's.
-            if stop and (attempt.terminated or self._signals or not failures.is_final(attempt.failures)):
+            final = failures.is_final(attempt.failures, restarted=self._restarts > 0)
+            # Slurm's signal may have reached only the launcher so far; and what it breaks is no error of the user's.
+            why = self._job_id and slurm.why_terminated(self._job_id)
+            if why and why != slurm.UNANSWERED:
+                return self._record(_stopped(why))
+            if stop and (attempt.terminated or self._signals or not final):
                 return self._record(stop)
             cause = failures.explain(attempt.failures, self._run)
-            if failures.is_final(attempt.failures):
+            if final or self._task != "train":
                 return self._record(Ending("failed", "failed", cause))
         if memory.ran_out():  # the launcher says so only as it ends
             advice = "A rank ran out of memory. Ask for more; or use more tiles or stages, or train.recompute."
             return self._record(Ending("failed", "out of memory", f"{advice}\n{cause}"))
         hung = any(failure.kind == "hung" for failure in attempt.failures)
-        return self._record(
-            Ending("interrupted" if self._task == "train" else "failed", "hung" if hung else "rank lost", cause)
-        )
+        # A node may be dead without Slurm knowing yet. Then only another job can help.
+        reason = "node failure" if self._job_id and self._restarts and not attempt.resumed else "rank lost"
+        return self._record(Ending("interrupted", "hung" if hung else reason, cause))
+
+    def _follow(self, attempt: Attempt, limit: float, spent_at: float) -> Ending | None:
+        """Until the attempt is over. Returns why it was asked to stop, if it was."""
+        stop = None
+        while self._signals.count(signal.SIGINT) < 2 and attempt.advance():
+            if not self._ownership.holds():
+                raise _ReplacedError
+            if stop is None and (stop := self._reason_to_stop(attempt, limit, spent_at)):
+                attempt.saver.stop_wanted = True
+                haste = " Ctrl-C again stops at once." * (stop.reason == "SIGINT")
+                self._display.say(f"Stopping ({stop.reason}): saving first.{haste}")
+                if signal.SIGTERM in self._signals:  # SIGKILL may come before the ranks have saved
+                    self._record(stop)
+            self.recorder.publish_if_due()
+            self._display.update(self.recorder.history)
+        return stop or self._reason_to_stop(attempt, limit, spent_at)
 
     def _reason_to_stop(self, attempt: Attempt, limit: float, spent_at: float) -> Ending | None:
         if signal.SIGTERM in self._signals or attempt.terminated:
@@ -175,7 +174,10 @@ class _Supervisor:
             shutil.rmtree(leftover, ignore_errors=True)
         channel = Channel(placement.nodes)
         orders: dict[str, object] = {"run": str(run.path), "scratch": str(scratch), "task": self._task}
-        orders |= {"placement": dataclasses.asdict(placement), "plan": recorder.history.attributes.get("plan")}
+        orders |= {
+            "placement": dataclasses.asdict(placement),
+            "earlier": {key: recorder.history.attributes.get(key) for key in ("plan", "train_samples")},
+        }
         # Only its owner can read this file. Every user can see arguments, and not every launcher passes variables.
         with tempfile.NamedTemporaryFile("w", dir=scratch, prefix="contact-", delete=False) as contact:
             json.dump({**channel.contact, **orders}, contact)

@@ -38,7 +38,8 @@ def batch_norm_across(
     count = moments[:, 2].sum(0)
     if running_mean is not None and running_var is not None:
         running_mean.lerp_(mean.to(running_mean.dtype), momentum)
-        running_var.lerp_((variance * count / (count - repeats)).to(running_var.dtype), momentum)
+        unbiased = (variance * count / (count - repeats)).to(running_var.dtype)
+        running_var.lerp_(unbiased.where(count > repeats, running_var), momentum)  # one value says nothing of it
     return _Normalize.apply(held, weight, bias, mean, variance, eps, count, group, own)
 
 

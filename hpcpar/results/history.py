@@ -54,6 +54,8 @@ class History:
                 case "attributes":
                     self.attributes.update(record["values"])
                 case "rows":
+                    if record["table"] == "rounds":  # an epoch's last round may be repeated without any step
+                        self._drop_from("rounds", "round", record["rows"][0]["round"])
                     self._extend(record["table"], record["rows"])
                     self.fruitless *= record["table"] != "checkpoints"
                 case "queue":
@@ -83,12 +85,15 @@ class History:
     def _rewind(self, step: int, epoch: int) -> None:
         self.columns["attempts"]["first_step"][-1] = step
         self.rewinds.append((step, epoch))
-        limits = dict.fromkeys(["steps", "shares", "rounds"], ("step", step))
-        limits |= dict.fromkeys(["epochs", "ranks"], ("epoch", epoch))
-        for table, (key, limit) in limits.items():
-            kept = bisect.bisect_left(self.columns[table][key], limit)
-            for column in self.columns[table].values():
-                del column[kept:]
+        for table in ("steps", "shares", "rounds"):
+            self._drop_from(table, "step", step)
+        for table in ("epochs", "ranks"):
+            self._drop_from(table, "epoch", epoch)
+
+    def _drop_from(self, table: str, key: str, first: int) -> None:
+        kept = bisect.bisect_left(self.columns[table][key], first)
+        for column in self.columns[table].values():
+            del column[kept:]
 
     def _close_attempt(self, reason: str, moment: float) -> None:
         if self.state == "running":

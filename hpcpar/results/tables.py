@@ -70,7 +70,14 @@ TABLES: dict[str, dict[str, Column]] = {
         "peak_memory_bytes": _BYTES,
     },
     "shares": {"step": _INDEX, "replica": _INDEX, "share": _SAMPLES},
-    "rounds": {"step": _INDEX, "epoch": _INDEX, "samples": _SAMPLES, "drift": _NUMBER, "seconds": _SECONDS},
+    "rounds": {
+        "round": _INDEX,
+        "step": _INDEX,
+        "epoch": _INDEX,
+        "samples": _SAMPLES,
+        "drift": _NUMBER,
+        "seconds": _SECONDS,
+    },
     "faults": {
         "kind": _TEXT,
         "replica": _INDEX,

@@ -125,6 +125,9 @@ class _Composer:
             return intake.place(train.read(request.positions, 0, request.window), len(request.positions))
 
         plan = make_plan(self.experiment, self.division, surveyor, read, world, stored)
+        if world.device.type == "cuda":  # every rank has measured every layer
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats(world.device)
         if plan.order != sorted(plan.order):
             world.renumber(world.rank - world.rank % seats + plan.order.index(world.rank % seats))
         return plan

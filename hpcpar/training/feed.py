@@ -177,6 +177,8 @@ class Feed:
         count = self.experiment.microbatches * self.experiment.train.accumulate
         mine = _part(positions, self.shares.divide(len(positions)), seat)
         size = -(-self.shares.sizes[seat] // count)
+        if self.experiment.parallel.dbs and len(mine):  # any share may come up, and BatchNorm may refuse a tail of one
+            return [(part, 0) for part in np.array_split(mine, -(-len(mine) // size))]
         return [(mine[start : start + size], 0) for start in range(0, len(mine), size)]
 
     def _parts_of_shared(self, positions: Indices, seat: int) -> list[tuple[Indices, int]]:

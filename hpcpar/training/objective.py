@@ -39,6 +39,12 @@ class Tally:
     def sums(self) -> torch.Tensor:
         return torch.tensor([float(getattr(self, field.name)) for field in fields(self)], dtype=torch.float64)
 
+    @classmethod
+    def of(cls, sums: list[float]) -> Tally:
+        """Counts must stay whole: added to a tensor of them, a float would give single precision."""
+        loss, weight, correct, labels = sums
+        return cls(loss, weight, round(correct), round(labels))
+
     @staticmethod
     def means(sums: torch.Tensor) -> tuple[float, float]:
         """The loss and the accuracy, from the sums of all ranks."""

@@ -70,7 +70,15 @@ def make_plan(
 
     def plan_for(count: int) -> Plan:
         samples = math.ceil(experiment.train.batch_size / (layout.replicas * experiment.train.accumulate * count))
-        profile, speeds = _combine(surveyor.profile(layers, cuts, read(samples)), world, layout.replica_size)
+        try:
+            own = surveyor.profile(layers, cuts, read(samples))
+        except torch.OutOfMemoryError:
+            if count == counts[-1]:
+                raise
+            own = []
+        if not all(world.gather(bool(own))):
+            return Plan([], count, [], fits=False)
+        profile, speeds = _combine(own, world, layout.replica_size)
         measured = replace(
             hardware, speeds=np.array(pipeline.speeds) / max(pipeline.speeds) if pipeline.speeds else speeds
         )
@@ -143,7 +151,8 @@ def _measure_hardware(experiment: Experiment, division: Division, world: World) 
     bandwidth = worst[:, :seats] if given is None else np.array(given) * 1e9
     bandwidth = np.minimum(bandwidth, bandwidth.T)  # activations go one way and gradients the other
     np.fill_diagonal(bandwidth, np.inf)
-    return Hardware(np.ones(seats), bandwidth, worst[:, -1]), float(np.median(rows[:, -2]))
+    chunks_on_a_rank = layout.copies * len(layout.chunk_stages) // layout.stages  # which share its memory equally
+    return Hardware(np.ones(seats), bandwidth, worst[:, -1] / chunks_on_a_rank), float(np.median(rows[:, -2]))
 
 
 def _combine(profile: list[Layer], world: World, seats: int) -> tuple[list[Layer], np.ndarray[Any, Any]]:

@@ -27,6 +27,7 @@ from hpcpar.runtime.startup import importing_torch, tune_allocator
 
 # An error raised in one of these is most likely another rank's death, felt through a collective.
 _COLLECTIVES = ("torch/distributed/", "hpcpar/runtime/group.py")
+_OF_PEERS = ("torch.distributed.DistError", "mpi4py.MPI.Exception")
 
 
 def main(contact_file: Path) -> None:
@@ -46,7 +47,9 @@ def main(contact_file: Path) -> None:
     except BaseException as error:
         traceback.print_exc()
         innermost = traceback.extract_tb(error.__traceback__)[-1].filename
-        channel.fail(traceback.format_exc(), echo=any(part in innermost for part in _COLLECTIVES))
+        kinds = {f"{kind.__module__}.{kind.__name__}" for kind in type(error).__mro__}
+        echo = any(part in innermost for part in _COLLECTIVES) or not kinds.isdisjoint(_OF_PEERS)
+        channel.fail(traceback.format_exc(), echo)
     channel.send("done")
 
 
@@ -86,7 +89,7 @@ def _work(run: RunDirectory, contact: dict[str, Any], identity: Identity, channe
     if contact["task"] == "verify":
         verify(experiment, world, channel.send)
     else:
-        train(experiment, world, channel.gate, channel.send, run, Path(contact["scratch"]), contact["plan"])
+        train(experiment, world, channel.gate, channel.send, run, Path(contact["scratch"]), contact["earlier"])
     world.close()
 
 

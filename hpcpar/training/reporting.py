@@ -41,7 +41,7 @@ class Reporter:
         self._role = layout.role(world.rank)
         self._predicts_text = predicts_text
         self._shares: Sequence[int] = ()
-        self._step = self._epoch = 0  # the latest
+        self._step = self._epoch = self._rounds = 0  # the latest
         self._unsent: list[tuple[Row, Row]] = []  # the numbers in the second may still be on the device
         self._training_seconds = 0.0
         self.step_offset = 0  # not 0 once a resume has changed the number of steps in an epoch
@@ -71,19 +71,21 @@ class Reporter:
         self._world.everyone.wait_for_all(self._world.device)  # or one rank's slow start would count against another
         carried, self.carried = self.carried or {}, None
         self._speeds, self._samples = array("d", carried.get("speeds", [])), carried.get("samples", 0)
+        self._step, self._epoch, self._rounds = carried.get("latest", (self._step, self._epoch, self._rounds))
         self._shares, self._pauses = carried.get("shares", self._shares), carried.get("pauses", 0.0)
         self._before = {key: value - carried.get("used", {}).get(key, 0) for key, value in self._counters().items()}
         self._step_started = self._last_sent = time.perf_counter()
 
     def progress(self, within_epoch: bool) -> dict[str, Any]:
         """What this rank has measured of the epoch so far."""
+        lasting = {"shares": self._shares, "latest": (self._step, self._epoch, self._rounds)}
         if not within_epoch:
-            return {"shares": self._shares}
+            return lasting
         speeds = self._speeds.tolist() if self._world.rank == 0 else []
         return {
             "speeds": speeds,
             "samples": self._samples,
-            "shares": self._shares,
+            **lasting,
             "pauses": self._pauses,
             "used": self._used(),
         }
@@ -120,7 +122,8 @@ class Reporter:
 
     def round(self, samples: int, drift: float, seconds: float) -> None:
         row = {"step": self._step, "epoch": self._epoch, "samples": samples, "drift": drift, "seconds": seconds}
-        self.add_rows("rounds", [row])
+        self.add_rows("rounds", [{"round": self._rounds, **row}])
+        self._rounds += 1
 
     def end_step(self, portion: Portion, parts: dict[str, Any], lr: Any) -> None:
         """`parts` add up over the ranks: of the loss, and of the squares of the gradient's norm and distance."""

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from pathlib import Path
+from typing import Any
 
+from hpcpar.config.errors import InputError
 from hpcpar.config.experiment import Experiment
 from hpcpar.config.layout import Layout
 from hpcpar.results.run_directory import RunDirectory
@@ -16,11 +18,31 @@ from hpcpar.training.weights import collect_weights, save_weights
 
 
 def train(
-    experiment: Experiment, world: World, gate: Gate, send: Send, run: RunDirectory, scratch: Path, plan: str | None
+    experiment: Experiment,
+    world: World,
+    gate: Gate,
+    send: Send,
+    run: RunDirectory,
+    scratch: Path,
+    earlier: dict[str, Any],
 ) -> None:
-    """All that the ranks write goes through `scratch`, which is there only while their attempt owns the run."""
+    """All that the ranks write goes through `scratch`, which is there only while their attempt owns the run.
+
+    `earlier` has the attributes that earlier attempts recorded.
+    """
     checkpoint, damaged = newest_intact(run.checkpoints, world)
-    trainer = compose(experiment.changed({"init_from": None}) if checkpoint else experiment, world, send, plan)
+    trainer = compose(
+        experiment.changed({"init_from": None}) if checkpoint else experiment, world, send, earlier.get("plan")
+    )
+    samples = trainer.feed.lengths["train"]
+    if checkpoint and (before := earlier.get("train_samples")) and before != samples:
+        raise InputError(
+            f"There were {before} training samples, and now there are {samples}, so the epoch's order is lost. "
+            "Restore the data, or resume with --allow data.",
+            "data",
+        )
+    if world.rank == 0:
+        send("attributes", values={"train_samples": samples})
     try:
         Keeper(trainer, world, gate, send, scratch).run(checkpoint, damaged)
     except StoppedError:

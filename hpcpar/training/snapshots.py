@@ -127,9 +127,9 @@ class Snapshots:
         for group, changed in zip(trainer.optimizer.param_groups, own["groups"] * ("optimizer" in same), strict=False):
             group.update(changed)
         if "layout" not in same:
-            trainer.tally = Tally(*all_sums) if world.rank == 0 else Tally()
+            trainer.tally = Tally.of(all_sums) if world.rank == 0 else Tally()
             return
-        trainer.tally = Tally(*own["sums"])
+        trainer.tally = Tally.of(own["sums"])
         trainer.gradients.previous = own["gradients"] and [each.to(world.device) for each in own["gradients"]]
         for buffer, value in zip(trainer.holding.buffers(), own["buffers"], strict=True):
             buffer.copy_(value)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -19,6 +19,7 @@ from hpcpar.config.layout import Layout
 from hpcpar.config.pipelines import beyond_torch, needs_torch
 from hpcpar.parallel.pipeline.profiling import Layer, Profiler
 from hpcpar.parallel.pipeline.splitting import Layers
+from hpcpar.parallel.replicas.batchnorm import SyncBatchNorm
 from hpcpar.parallel.spatial.tensor import Tiling, explaining
 from hpcpar.parallel.step import MicroBatch
 from hpcpar.runtime.clock import Clock
@@ -121,7 +122,9 @@ class Surveyor:
 
         @contextmanager
         def context() -> Iterator[None]:
-            with self.precision.autocast(), explaining(layers.holder.model):
+            shared = SyncBatchNorm(Rehearsal(2, device), self.tiling, 1, microbatch)  # which takes even one sample
+            norms = shared if self.experiment.train.sync_batchnorm else nullcontext()
+            with self.precision.autocast(), explaining(layers.holder.model), norms:
                 yield
 
         profiler = Profiler(

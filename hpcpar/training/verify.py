@@ -95,6 +95,9 @@ def _without_dropout(model: nn.Module) -> Iterator[None]:
 
     class Skip(TorchFunctionMode):
         def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if func is F.scaled_dot_product_attention:
+                args, kwargs = (*args[:4], 0.0, *args[5:]) if len(args) > 4 else args, dict(kwargs or {})
+                kwargs.pop("dropout_p", None)
             return args[0] if func in _DROPOUTS else func(*args, **(kwargs or {}))
 
     for module in model.modules():
@@ -102,5 +105,7 @@ def _without_dropout(model: nn.Module) -> Iterator[None]:
             module.eval()
         elif isinstance(module, nn.MultiheadAttention | nn.RNNBase):
             module.dropout = 0.0
+        elif isinstance(module, nn.modules.dropout._DropoutNd):  # recomputing runs outside the mode
+            module.p = 0.0
     with Skip():
         yield

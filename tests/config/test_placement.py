@@ -4,6 +4,7 @@ from hypothesis import strategies as st
 from hpcpar.config.layout import Layout, Role
 from hpcpar.config.placement import place
 from hpcpar.config.site import Site
+from hpcpar.runtime.gpus import choose_gpu
 
 from support.experiments import experiment
 
@@ -34,3 +35,18 @@ def test_ranks_fit_on_their_nodes_and_no_node_is_spare(ranks, gpus, cpus, share)
 def test_a_rank_gets_its_gpus_part_of_the_cores():
     found = place(experiment({"parallel.replicas": 5}), Site(name="a", gpus_per_node=4, cpus_per_node=64))
     assert (found.nodes, found.ranks_per_node, found.gpus_per_node, found.cpus_per_rank) == (2, 3, 3, 16)
+
+
+def test_a_map_says_which_ranks_of_a_node_share_a_gpu():
+    site = Site(name="a", gpus_per_node=4, cpus_per_node=32)
+    found = place(experiment({"parallel.replicas": 8, "resources.gpu_map": [0, 0, 0, 1]}), site)
+    assert (found.nodes, found.ranks_per_node, found.gpus_per_node) == (2, 4, 2)
+    assert [choose_gpu(["2", "3"], rank, found.ranks_per_gpu, found.gpu_map).number for rank in range(4)] == [
+        2,
+        2,
+        2,
+        3,
+    ]
+    for gpu_map, message in (([0, 4], "has 4 GPUs"), ([0, 1, 2], "do not fill nodes of 3")):
+        with pytest.raises(InputError, match=f"resources.gpu_map: .*{message}"):
+            place(experiment({"parallel.replicas": 8, "resources.gpu_map": gpu_map}), site)

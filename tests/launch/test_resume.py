@@ -111,6 +111,14 @@ def test_a_run_stored_in_the_first_format_opens_and_goes_on(tmp_path):
     assert tables["steps"]["loss"][:kept] == stored["steps"]["loss"][:kept]
     oracle.assert_same(torch.load(run / "model.pt"), tables, oracle.train(settings()))
 
+    recorder = Recorder(RunDirectory(run))
+    recorder.describe(train_samples=21)  # as if a file had been added since
+    more = "--set", "train.epochs=4"
+    assert (
+        "There were 21 training samples, and now there are 22"
+        in hpcpar("resume", run, *more, "--set", "parallel.pipeline=null", *HERE, status=1).stderr
+    )
+    assert "has begun 3 epochs" in hpcpar("resume", run, "--set", "train.epochs=2", status=2).stderr
     (run / "format_version").write_text("2\n")
     assert "from a newer hpcpar" in hpcpar("resume", run, status=2).stderr
 

@@ -29,3 +29,10 @@ def test_an_operation_without_a_rule_is_refused_before_submission(tmp_path):
         r"exp.yaml:\d+: parallel.spatial: torch.fft.fft2 cannot run on tiles, in layer 1 \(Spectral\)", errors
     )
     assert not (tmp_path / "runs").exists()
+
+
+def test_a_language_model_that_is_recomputed_verifies_with_its_dropout_off(tmp_path):
+    (tmp_path / "book.txt").write_text("the cat sat on the mat " * 40)
+    changes = {"data": {"name": "text", "root": str(tmp_path / "book.txt"), "args": {"length": 5}}}
+    changes |= {"model": {"name": "transformer", "args": {"width": 8}}, "train.recompute": True}
+    assert "gradients match" in hpcpar("verify", write(tmp_path, {**changes, "parallel.pipeline.stages": 2})).stdout

@@ -27,7 +27,7 @@ def attempts(world, experiment, folder, stops):
         gate, world.store = Gate(), torch.distributed.PrefixStore("attempt", world.store)  # each has a new one
         if stop is not None:
             gate.release(stop, stop=True)
-        running.train(experiment, world, gate, send, run, run.owners, None)
+        running.train(experiment, world, gate, send, run, run.owners, {})
         world.everyone.wait_for_all(world.device)
     return torch.load(
         run.model

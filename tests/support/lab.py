@@ -435,3 +435,7 @@ class Mislabelled(Images):
     def __init__(self, **arguments):
         super().__init__(**arguments)
         self.labels = 3 - self.labels
+
+
+def normed_head():
+    return nn.Sequential(*small(norm=False), nn.BatchNorm1d(4, eps=0.1))

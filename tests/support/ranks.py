@@ -124,7 +124,7 @@ def joined(layout, results):
                 rows["steps"] += map(join_step, steps.add(rank, message["rows"]))
             elif "table" in message:
                 rows.setdefault(message["table"], []).extend(message["rows"])
-            elif "values" in message:
+            elif "plan" in message.get("values", ()):
                 rows["attributes"] = [message["values"]]
     weights = next(weights for weights, _ in results if weights is not None)
     return weights, {name: {key: [row[key] for row in table] for key in table[0]} for name, table in rows.items()}

@@ -73,7 +73,9 @@ def test_averaging_resumes_within_a_round_bit_for_bit_and_by_time_loses_no_step(
     second = experiment({**NO_NORM, **by_time, "optimizer.lr": 0, "faults.slowdown": {1: 5}})
     cases = [(first, tmp_path / "steps", [1, 5, 7, 9, None]), (second, tmp_path / "time", [7, 13, 20, None])]
     by_steps, by_time = over_mpi(2, whole_and_in_pieces, cases)
-    assert_identical(*both_ways(first, by_steps))
+    whole, pieces = both_ways(first, by_steps)
+    assert_identical(whole, pieces)
+    assert all(pieces[1]["rounds"][key] == whole[1]["rounds"][key] for key in ("round", "step", "epoch", "drift"))
     whole, pieces = both_ways(second, by_time)
     assert pieces[1]["steps"]["step"] == list(range(39))
     assert pieces[1]["steps"]["loss"] == pytest.approx(whole[1]["steps"]["loss"], abs=1e-12)

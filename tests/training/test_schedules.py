@@ -168,6 +168,14 @@ def test_synchronised_batchnorm_is_that_of_one_process(layout, microbatch):
     assert_exact({"train.sync_batchnorm": True, "data.train.args": {"count": 17}, **layout}, microbatch=microbatch)
 
 
+def test_synchronised_batchnorm_takes_one_sample_on_each_replica_and_a_last_batch_of_one():
+    changes = {"model.name": "lab:normed_head", "parallel": {"replicas": 2, "pipeline": {"stages": 2}}}
+    changes |= {"train.sync_batchnorm": True, "train.batch_size": 2, "train.epochs": 1}
+    assert_exact({**changes, "data.train.args.count": 4})
+    weights, _ = train(experiment({**changes, "data.train.args.count": 5}))
+    assert all(tensor.isfinite().all() for tensor in weights.values())
+
+
 def test_synchronised_batchnorm_counts_a_gathered_map_once():
     changes = {"model.name": "resnet18", "parallel": {"replicas": 2, "spatial": {"grid": "3x1"}}, "train.epochs": 1}
     changes |= {"data.train.args": {"count": 3, "size": [40, 40]}, "data.val.args": {"count": 1, "size": [40, 40]}}

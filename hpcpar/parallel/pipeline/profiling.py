@@ -62,9 +62,10 @@ class Profiler:
     def measure(
         self, layers: Layers, cuts: Sequence[str], inputs: Any, samples: int, loss: Callable[[Any], torch.Tensor]
     ) -> Iterator[Layer]:
+        layers.holder.model.train()  # by its own method, which may keep some layers frozen
         tiles, (form, tensors) = self.tiles, pack((inputs,), self.tiles)
         for start, stop in itertools.pairwise([None, *cuts, None]):
-            module, layer = self.place(layers.graph(start, stop, training=True)).train(), Layer(start or "")
+            module, layer = self.place(layers.graph(start, stop, training=True)), Layer(start or "")
             score = loss if stop is None and tiles is self.tiles else None  # the targets may be tiles
             with rewinding(self.device):
                 try:

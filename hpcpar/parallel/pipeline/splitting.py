@@ -50,7 +50,7 @@ class Layers:
             last_use = {id(tensor): at for at, state in enumerate(states) for tensor in state}
             names, busy_until, learnt = set(), 1, False
             for at, (node, state) in enumerate(zip(nodes, states, strict=True)):
-                name, learns = str(node.target).removeprefix(PREFIX), any(tensor.requires_grad for tensor in state)
+                name, learns = str(node.target).removeprefix(PREFIX), any(isinstance(t, nn.Parameter) for t in state)
                 begins = node.op == "call_module" and self._starts[mode][name] == at
                 if begins and at > busy_until and (not learning or (learns and learnt)):
                     names.add(name)

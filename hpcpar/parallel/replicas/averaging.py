@@ -134,7 +134,7 @@ class Averaging:
     def _average(self, weight: float) -> torch.Tensor:
         """Returns this rank's part of the mean squared distance of the replicas from their mean."""
         self._move_parameters_in()
-        moved = sum(float(self.mean.of_weights(flat.buffer, weight)) / holders for flat, holders in self._flats)
+        moved = sum(self.mean.of_weights(flat.buffer, weight) / holders for flat, holders in self._flats)
         for kind in by_type(self.buffers()):
             self.mean.of_buffers(kind, weight)
         return torch.tensor(weight * moved, dtype=torch.float64)

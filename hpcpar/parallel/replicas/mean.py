@@ -6,8 +6,9 @@ small pinned buffer on its way from a GPU; and it stays below the 2^31 elements 
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 
 from hpcpar.runtime.clock import Clock
@@ -26,42 +27,52 @@ class Mean:
         self._clock = clock
         self._pinned: torch.Tensor | None = None
 
-    def of_weights(self, buffer: torch.Tensor, weight: float) -> torch.Tensor:
+    def of_weights(self, buffer: torch.Tensor, weight: float) -> float:
         """Returns the squared distance that the buffer has moved."""
-        moved = torch.zeros((), dtype=torch.float64, device=buffer.device)
-        pieces = _pieces(torch.view_as_real(buffer).view(-1) if buffer.is_complex() else buffer)
-        scratch = torch.empty_like(pieces[0])
+        pieces: Any = _pieces(torch.view_as_real(buffer).view(-1) if buffer.is_complex() else buffer)
+        library: Any = torch
+        if buffer.is_cpu:  # where NumPy takes a third less time over this
+            pieces, library = [piece.numpy() for piece in pieces], np
+        scratch, moved = library.empty_like(pieces[0]), []
         for piece in pieces:
-            mean = self.reduce(torch.mul(piece, weight, out=scratch[: len(piece)]))
-            moved += torch.dot(piece.sub_(mean), piece)
-            piece.copy_(mean)
-        return moved
+            mean = library.multiply(piece, weight, out=scratch[: len(piece)])
+            self._reduce_piece(mean, "SUM")
+            piece -= mean
+            moved.append(piece @ piece)
+            piece[:] = mean
+        return sum(map(float, moved))
 
     def of_buffers(self, buffers: list[torch.Tensor], weight: float) -> None:
         """Statistics are averaged, counters take the largest value, and what all replicas agree on stays exact."""
         wide = torch.float64 if buffers[0].is_floating_point() or buffers[0].is_complex() else torch.int64
         parts = [torch.view_as_real(buffer) if buffer.is_complex() else buffer for buffer in buffers]
         values = torch.cat([part.reshape(-1) for part in parts]).to("cpu", wide)
-        result = self.reduce(values.clone(), "MAX")
+        result = self._reduce(values.clone(), "MAX")
         if wide.is_floating_point:
-            agreed = self.reduce(values.clone(), "MIN") == result
-            result = result.where(agreed, self.reduce(values * weight))
+            agreed = self._reduce(values.clone(), "MIN") == result
+            result = result.where(agreed, self._reduce(values * weight))
         for part, chunk in zip(parts, result.split([part.numel() for part in parts]), strict=True):
             part.copy_(chunk.view(part.shape))
 
-    def reduce(self, tensor: torch.Tensor, operation: str = "SUM") -> torch.Tensor:
+    def _reduce(self, tensor: torch.Tensor, operation: str = "SUM") -> torch.Tensor:
+        for piece in _pieces(tensor):
+            self._reduce_piece(piece.numpy(), operation)
+        return tensor
+
+    def _reduce_piece(self, piece: Any, operation: str) -> None:
+        """It is an array on the host, or a tensor on a GPU."""
         from mpi4py import MPI
 
-        for piece in _pieces(tensor):
-            staged = piece if piece.is_cpu or self._gpu_aware else self._staging(piece).copy_(piece)
-            if staged.is_cuda:
-                torch.cuda.current_stream(staged.device).synchronize()  # MPI knows nothing of streams
-            self._twins.Allreduce(MPI.IN_PLACE, staged if staged.is_cuda else staged.numpy(), getattr(MPI, operation))
-            if staged is not piece:
-                piece.copy_(staged)
-        size = self._twins.Get_size()
-        self._clock.bytes_sent += 2 * tensor.nbytes * (size - 1) // size
-        return tensor
+        if isinstance(piece, np.ndarray):
+            self._twins.Allreduce(MPI.IN_PLACE, piece, getattr(MPI, operation))
+        elif self._gpu_aware:
+            torch.cuda.current_stream(piece.device).synchronize()  # MPI knows nothing of streams
+            self._twins.Allreduce(MPI.IN_PLACE, piece, getattr(MPI, operation))
+        else:
+            staged = self._staging(piece).copy_(piece)
+            self._twins.Allreduce(MPI.IN_PLACE, staged.numpy(), getattr(MPI, operation))
+            piece.copy_(staged)
+        self._clock.bytes_sent += 2 * piece.nbytes * (self._twins.size - 1) // self._twins.size
 
     def _staging(self, piece: torch.Tensor) -> torch.Tensor:
         if self._pinned is None:
