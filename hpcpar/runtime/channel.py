@@ -41,7 +41,6 @@ class Channel:
         threading.Thread(target=self._pulse, name="pulse", daemon=True).start()
         # Slurm signals every process. To save, all ranks must stop at one step, so this is left to the supervisor.
         signal.signal(signal.SIGTERM, lambda *_: self._terminated.set())
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
 
     def send(self, kind: str, **content: Any) -> None:
         line = json.dumps({"kind": kind, **content}).encode() + b"\n"

@@ -1,6 +1,8 @@
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hpcpar.config.errors import InputError
 from hpcpar.config.layout import Layout, Role
 from hpcpar.config.placement import place
 from hpcpar.config.site import Site
