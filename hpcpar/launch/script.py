@@ -48,8 +48,7 @@ def _directives(experiment: Experiment, site: Site, placement: Placement, run: R
         **_gpu_request(site, placement),
         "--output": _log_pattern(run.job_log),
         "--open-mode": "append",
-        # Slurm may signal up to a minute early, so a short job must not ask for too long a warning.
-        "--signal": f"B:USR2@{min(site.warning, experiment.resources.time / 4, _LONGEST_WARNING).seconds}",
+        "--signal": f"B:USR2@{warning_seconds(experiment, site)}",
         "--requeue": (site.continuation == "requeue" and experiment.checkpoint.enabled) or None,
         "--no-requeue": not experiment.checkpoint.enabled or None,
         "--dependency": "singleton" if chained else None,  # jobs of one name then run one after another
@@ -62,6 +61,10 @@ def _directives(experiment: Experiment, site: Site, placement: Placement, run: R
         for name, value in options.items()
         if value is not None
     ]
+
+
+def warning_seconds(experiment: Experiment, site: Site) -> int:
+    return min(site.warning, experiment.resources.time / 4, _LONGEST_WARNING).seconds
 
 
 def _gpu_request(site: Site, placement: Placement) -> dict[str, object]:

@@ -29,6 +29,7 @@ from hpcpar.launch.job import Job
 from hpcpar.launch.launchers import Ranks
 from hpcpar.launch.ownership import Ownership, owning
 from hpcpar.launch.saving import Saver
+from hpcpar.launch.script import warning_seconds
 from hpcpar.launch.watchdog import Watchdog
 from hpcpar.results.history import FINAL_STATES, History
 from hpcpar.results.progress import Display, report_failure
@@ -36,6 +37,7 @@ from hpcpar.results.recorder import Recorder
 from hpcpar.results.run_directory import RunDirectory
 
 _MARGIN = 5.0  # seconds before a limit, beyond twice the measured time to pause and save
+_EARLY = 60.0  # the most by which Slurm's warning comes before it is due
 _RESTARTED_HERE = ("rank lost", "hung")
 
 
@@ -65,6 +67,7 @@ class _Supervisor:
         self._job_id = job_id
         self._task = task
         self._restarts = 0  # within this job
+        self._limit, self._warning = math.inf, 0  # when the job's time is up, and how long before that to stop
 
     def see_through(self) -> None:
         history = self.recorder.history
@@ -93,23 +96,24 @@ class _Supervisor:
             return self._record(Ending("cancelled", "cancelled", "Stopped: cancelled."), late=True)
         if history.state == "running":
             self._record(Ending("interrupted", "lost"), late=True)
-        limit = time.monotonic() + (slurm.seconds_left(self._job_id) if self._job_id else math.inf)
+        self._limit = time.monotonic() + (slurm.seconds_left(self._job_id) if self._job_id else math.inf)
+        self._warning = warning_seconds(job.experiment, job.site)
         while not (refusal := continuing.refusal(history, resources, self._lead(0))):
-            ending = self._attempt(job, limit)
-            if ending.reason not in _RESTARTED_HERE or self._signals:
+            ending = self._attempt(job)
+            if ending.reason not in _RESTARTED_HERE:
                 return ending
             self._restarts += 1
             self._display.say(ending.error)
         return self._record(refusal)
 
-    def _attempt(self, job: Job, limit: float) -> Ending:
+    def _attempt(self, job: Job) -> Ending:
         history, budget = self.recorder.history, job.experiment.resources.budget
         spent_at = time.monotonic() + (budget.total_seconds() - history.seconds_spent if budget else math.inf)
         memory = failures.MemoryWatch(self._run.launcher_log)
         # Leaving the stack hangs up on the ranks, and waits for them. The end is recorded first: SIGKILL may be near.
         with ExitStack() as stack:
             attempt = self._start(job, stack)
-            stop = self._follow(attempt, limit, spent_at)
+            stop = self._follow(attempt, spent_at)
             if attempt.finished and not attempt.stopped:
                 return self._record(Ending("completed", "completed"))
             final = failures.is_final(attempt.failures, restarted=self._restarts > 0)
@@ -117,7 +121,7 @@ class _Supervisor:
             why = self._job_id and slurm.why_terminated(self._job_id)
             if why and why != slurm.UNANSWERED:
                 return self._record(_stopped(why))
-            if stop and (attempt.terminated or self._signals or not final):
+            if stop and (attempt.terminated or {*self._signals} - {signal.SIGUSR2} or not final):
                 return self._record(stop)
             cause = failures.explain(attempt.failures, self._run)
             if final or self._task != "train":
@@ -130,13 +134,13 @@ class _Supervisor:
         reason = "node failure" if self._job_id and self._restarts and not attempt.resumed else "rank lost"
         return self._record(Ending("interrupted", "hung" if hung else reason, cause))
 
-    def _follow(self, attempt: Attempt, limit: float, spent_at: float) -> Ending | None:
+    def _follow(self, attempt: Attempt, spent_at: float) -> Ending | None:
         """Until the attempt is over. Returns why it was asked to stop, if it was."""
         stop = None
         while self._signals.count(signal.SIGINT) < 2 and attempt.advance():
             if not self._ownership.holds():
                 raise _ReplacedError
-            if stop is None and (stop := self._reason_to_stop(attempt, limit, spent_at)):
+            if stop is None and (stop := self._reason_to_stop(attempt, spent_at)):
                 attempt.saver.stop_wanted = True
                 haste = " Ctrl-C again stops at once." * (stop.reason == "SIGINT")
                 self._display.say(f"Stopping ({stop.reason}): saving first.{haste}")
@@ -144,16 +148,21 @@ class _Supervisor:
                     self._record(stop)
             self.recorder.publish_if_due()
             self._display.update(self.recorder.history)
-        return stop or self._reason_to_stop(attempt, limit, spent_at)
+        return stop or self._reason_to_stop(attempt, spent_at)
 
-    def _reason_to_stop(self, attempt: Attempt, limit: float, spent_at: float) -> Ending | None:
+    def _reason_to_stop(self, attempt: Attempt, spent_at: float) -> Ending | None:
         if signal.SIGTERM in self._signals or attempt.terminated:
             return _stopped((self._job_id and slurm.why_terminated(self._job_id)) or "SIGTERM")
-        if self._signals:
-            return _stopped("time limit" if self._signals[0] == signal.SIGUSR2 else self._signals[0].name)
-        if time.monotonic() + self._lead(attempt.watchdog.seconds_to_pause()) < min(limit, spent_at):
-            return None
-        return continuing.over_budget() if spent_at <= limit else _stopped("time limit")
+        if others := [number for number in self._signals if number != signal.SIGUSR2]:
+            return _stopped(others[0].name)
+        lead, now = self._lead(attempt.watchdog.seconds_to_pause()), time.monotonic()
+        if now + lead >= spent_at:
+            return continuing.over_budget()
+        # Slurm's own warning comes early, which would waste much of a short job.
+        warned = self._signals and self._limit - now > self._warning + _EARLY
+        if warned or now + max(lead, self._warning) >= self._limit:
+            return _stopped("time limit")
+        return None
 
     def _lead(self, seconds_to_pause: float) -> float:
         saves = self.recorder.history.columns["checkpoints"]["seconds"][-5:]

@@ -17,7 +17,7 @@ TWO_NODES = {"resources.cpus_per_rank": 8}
 PIPELINE = {**TWO_NODES, "parallel.pipeline": {"stages": 2, "split": ["5"]}}
 
 
-def test_the_real_time_limit_and_a_warning_under_plain_sbatch(tmp_path, site):
+def test_the_real_time_limit_under_plain_sbatch(tmp_path, site):
     ordeal = Ordeal(tmp_path, {**PIPELINE, "resources.time": "1m"})
     (tmp_path / "job.sh").write_text(hpcpar("render", ordeal.path, "--site", site(), "--out", "run").stdout)
     job = slurm("sbatch", "--parsable", "job.sh")
