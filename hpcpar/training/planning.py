@@ -26,6 +26,7 @@ from hpcpar.training.stages import Division
 from hpcpar.training.surveying import Surveyor
 
 _NOISE = 0.1  # ranks whose speeds differ by less count as equal, and the ranks are not reordered to gain less
+_JITTER = 0.005  # seconds; nor are they if that part of a chunk's time is too short to be measured
 _USABLE_MEMORY = 0.9  # the rest is for workspaces and fragmentation
 _MICROBATCHES_FOR_A_CHUNK = 4  # where `auto` starts: a fifth of the time is then spent filling and draining
 
@@ -102,7 +103,9 @@ def choose(
     shared = division.layers.shared_bytes(names[1:]) if division.layers else []
     loads = loads_of(profile, np.array([0, *shared, 0], dtype=np.float64), experiment, latency)
     search = Search(loads, hardware)
-    best = solve(loads, hardware, _NOISE) if experiment.parallel.pipeline.split == "auto" else search.cut(launched)
+    pipeline, best = experiment.parallel.pipeline, search.cut(launched)
+    if pipeline.split == "auto" and (pipeline.speeds or pipeline.bandwidth or _NOISE * best.seconds > _JITTER):
+        best = solve(loads, hardware, _NOISE)
     if not (fits := best.seconds < math.inf):
         best = search.least_memory(launched)
     if best.seconds == math.inf:  # no cuts can work; running these says why

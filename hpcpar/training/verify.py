@@ -105,7 +105,5 @@ def _without_dropout(model: nn.Module) -> Iterator[None]:
             module.eval()
         elif isinstance(module, nn.MultiheadAttention | nn.RNNBase):
             module.dropout = 0.0
-        elif isinstance(module, nn.modules.dropout._DropoutNd):  # recomputing runs outside the mode
-            module.p = 0.0
     with Skip():
         yield

@@ -63,6 +63,7 @@ def _record(world, experiment):
     dist.all_reduce, dist.broadcast = collective(dist.all_reduce, 0), collective(dist.broadcast, 0)
     dist.all_gather, dist.batch_isend_irecv = collective(dist.all_gather, 1), batch
     schedules._batch_p2p = batch_in_torch
+    world.renumber = lambda _: None  # the log goes by one set of numbers
     compose(experiment, world, lambda *_, **__: None).run()
     return log
 

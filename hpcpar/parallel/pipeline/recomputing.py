@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -25,6 +25,8 @@ def recomputed(
         (each, name, buffer.clone()) for each in layers.modules() for name, buffer in each.named_buffers(recurse=False)
     ]
 
+    modes = torch.overrides._get_current_function_mode_stack()  # the backward pass leaves them
+
     def run(*tensors: torch.Tensor) -> Any:
         copies = [tensor.clone() for tensor in tensors]  # the layers may change their inputs in place
         with context(), copies_unchanged(form.slots, copies, "train.recompute"):
@@ -33,18 +35,21 @@ def recomputed(
     # Every tile must run to the end, since its neighbours may still need halos.
     with checkpoint.set_checkpoint_early_stop(False):
         return checkpoint.checkpoint(
-            run, *tensors, use_reentrant=False, context_fn=lambda: (nullcontext(), _standing_in(before))
+            run, *tensors, use_reentrant=False, context_fn=lambda: (nullcontext(), _as_before(before, modes))
         )
 
 
 @contextmanager
-def _standing_in(buffers: Buffers) -> Iterator[None]:
-    """Let modules use other buffers for a while, so that their running statistics see each micro-batch once."""
+def _as_before(buffers: Buffers, modes: Sequence[Any]) -> Iterator[None]:
+    """Modules use copies of their earlier buffers, so that running statistics see each micro-batch once."""
     own = [(module, name, module._buffers[name]) for module, name, _ in buffers]
     for module, name, buffer in buffers:
         module._buffers[name] = buffer
     try:
-        yield
+        with ExitStack() as stack:
+            for mode in modes:
+                stack.enter_context(mode)
+            yield
     finally:
         for module, name, original in own:
             module._buffers[name] = original
