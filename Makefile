@@ -9,7 +9,8 @@ demo: install
 	$(BIN)/hpcpar submit jobs/dbs.yaml --local
 
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	$(BIN)/python -m compileall -q hpcpar tests/support
+	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
 lint: install
 	$(BIN)/ruff check .

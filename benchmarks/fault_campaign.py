@@ -25,7 +25,7 @@ import yaml
 from hpcpar.results import checkpoints
 
 OWN_MOUNTS = ["unshare", "--map-root-user", "--mount"]
-MOMENTS = ["training", "saving", "publishing", "a full disk", "starting"]
+MOMENTS = ["saving", "a full disk", "publishing", "training", "starting"]
 
 
 def start(*arguments):

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import multiprocessing
+import os
 import signal
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
+from multiprocessing.util import Finalize
 from typing import Any, NamedTuple
 
 import torch
@@ -55,6 +59,8 @@ class Loader:
         self._queue = _Queue()
         self._workers: DataLoader[Any] | None = None
         if workers:
+            leaving = multiprocessing.get_context("spawn").RawValue("b", 0)
+            Finalize(None, setattr, (leaving, "value", 1), exitpriority=100)  # before Python terminates its children
             self._workers = DataLoader(
                 reader,  # type: ignore[arg-type]
                 batch_size=None,
@@ -63,7 +69,7 @@ class Loader:
                 num_workers=workers,
                 pin_memory=pin_memory,
                 persistent_workers=True,
-                worker_init_fn=_outlast_sigterm,
+                worker_init_fn=partial(_outlast_sigterm, leaving),
                 multiprocessing_context="spawn",  # a fork is not safe once MPI, CUDA or gloo has started
                 generator=torch.Generator(),  # or it would draw from the one that dropout uses
             )
@@ -76,9 +82,9 @@ class Loader:
         return iter(self._workers)
 
 
-def _outlast_sigterm(worker: int) -> None:
+def _outlast_sigterm(leaving: Any, worker: int) -> None:
     """Slurm signals every process, and the rank may need a few more batches before it can save."""
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0) if leaving.value else None)
 
 
 class _Queue:

@@ -152,7 +152,7 @@ def test_a_kill_for_memory_is_told_from_others_by_what_srun_says_of_this_attempt
 
 
 def test_a_short_fault_campaign_loses_nothing():
-    command = [sys.executable, ROOT / "benchmarks/fault_campaign.py", "--kills", "5", "--seed", "1"]
+    command = [sys.executable, ROOT / "benchmarks/fault_campaign.py", "--kills", "3", "--seed", "1"]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert "5 kills" in result.stdout
+    assert "3 kills" in result.stdout

@@ -23,6 +23,8 @@ EXACT = """alexnet convnext_tiny densenet121 efficientnet_b0 efficientnet_v2_s g
     mobilenet_v2 mobilenet_v3_small regnet_x_400mf regnet_y_400mf resnet18 resnet50 resnext50_32x4d
     shufflenet_v2_x0_5 squeezenet1_1 vgg11_bn wide_resnet50_2""".split()  # noqa: SIM905
 REFUSED = ["maxvit_t", "swin_t", "swin_v2_t", "vit_b_32"]
+# These differ from resnet50 only within a block, so a few blocks tell as much as sixteen.
+SHALLOW = {"resnext50_32x4d": {"groups": 32, "width_per_group": 4}, "wide_resnet50_2": {"width_per_group": 128}}
 OURS = {
     "amoebanet_d": lambda: amoebanet_d(num_classes=5),
     "unet": lambda: UNet(width=4, depth=3),
@@ -40,6 +42,8 @@ def family(name):
 def _build(name):
     if name in OURS:
         return OURS[name]()
+    if name in SHALLOW:
+        return torchvision.models.ResNet(torchvision.models.resnet.Bottleneck, [2, 1, 1, 1], 5, **SHALLOW[name])
     options = {"init_weights": False} if name in ("googlenet", "inception_v3") else {}
     model = torchvision.models.get_model(
         name, num_classes=5, **options, **({"aux_logits": False} if name == "inception_v3" else {})
@@ -48,6 +52,8 @@ def _build(name):
         model.classifier[0].p = 0
     if name.startswith("vgg"):  # its 120 million weights after the flattening take long to copy, and tell nothing
         model.classifier = nn.Sequential(nn.Dropout(), nn.Linear(512 * 7 * 7, 5))
+    if name == "alexnet":  # likewise
+        model.classifier = nn.Sequential(nn.Dropout(), nn.Linear(256 * 6 * 6, 5))
     return model
 
 

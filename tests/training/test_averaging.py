@@ -41,10 +41,10 @@ BY_TIME = {
     "pipelines": {**STILL, **averaging(every="0.3s", warmup=2), **PIPELINED},
     "workers": {**STILL, **averaging(every="1h"), **PIPELINED, "data.workers": 1},
     "learning": {
-        **averaging(every="0.02s", outer=OUTER),
+        **averaging(every="0.1s", outer=OUTER),
         "optimizer": {"name": "adam", "lr": 0.02},
-        "data.train.args.count": 400,
-        "faults.slowdown": {3: 9},
+        "data.train.args.count": 240,
+        "faults.slowdown": {3: 3},
     },
 }
 

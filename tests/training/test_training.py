@@ -63,6 +63,7 @@ def test_the_test_split_is_evaluated_once_with_the_final_weights():
     assert tables["test"] == {
         "loss": [pytest.approx(expected.val_loss)],
         "accuracy": [expected.val_accuracy],
+        "perplexity": [pytest.approx(math.nan, nan_ok=True)],
         "samples": [7],
     }
     assert all(map(math.isnan, tables["epochs"]["val_loss"]))

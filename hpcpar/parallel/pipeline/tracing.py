@@ -20,6 +20,7 @@ from hpcpar.config.errors import InputError
 from hpcpar.runtime.randomness import host_state
 
 PREFIX = "model."  # of every name in a graph
+_KNOWN = ("torchvision.", "hpcpar.models.")
 
 
 class Holder(nn.Module):
@@ -38,11 +39,15 @@ def trace(holder: Holder, cuts: Collection[str], parts: int) -> dict[bool, fx.Gr
     model = holder.model
     needed = {".".join(name.split(".")[:depth]) for name in cuts for depth in range(name.count(".") + 1)} | {""}
     sizes = {name: sum(p.numel() for p in module.parameters()) for name, module in model.named_modules()}
+    large = {name for name, size in sizes.items() if size > sizes[""] / 2}
+    # No tracer notices every branch on a value, so smaller modules are opened only where their code is known.
+    known = {name for name, module in model.named_modules() if type(module).__module__.startswith(_KNOWN)}
+    finer = large | {name for name in known if sizes[name] > sizes[""] / (2 * parts)}
     was_training = model.training
     try:
-        for fraction in () if cuts else dict.fromkeys([1 / (2 * parts), 1 / 2]):
+        for opened in () if cuts else [finer] * (finer != large) + [large]:
             with suppress(InputError):
-                return _graphs(holder, needed | {name for name, size in sizes.items() if size > fraction * sizes[""]})
+                return _graphs(holder, needed | opened)
         return _graphs(holder, needed)
     finally:
         model.train(was_training)
@@ -83,8 +88,9 @@ def _refusing_type_checks() -> Iterator[None]:
     def checking(value: Any, kind: Any) -> bool:
         if plain(value, fx.Proxy) and not plain(value, kind):
             caller = sys._getframe(1)
-            package = caller.f_globals.get("__name__", "").partition(".")[0]
-            if package not in ("torch", "hpcpar", *sys.stdlib_module_names) or caller.f_code.co_name == "is_tensor":
+            module = caller.f_globals.get("__name__", "")
+            ours = module == __name__ or module.partition(".")[0] in ("torch", *sys.stdlib_module_names)
+            if not ours or caller.f_code.co_name == "is_tensor":
                 raise ValueError("it branches on the type of a value")
         return plain(value, kind)
 
