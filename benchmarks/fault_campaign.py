@@ -100,7 +100,7 @@ def campaign(folder, kills, seed, has_own_disk):
         "model": {"name": "stack:paced", "args": {"while_there_is": str(folder / "slow")}},
         "data": {"name": "synthetic", "size": 16, "limit": 100, "augment": True},
         "optimizer": {"name": "adam", "lr_schedule": "cosine"},
-        "train": {"epochs": 4 + kills * 2, "batch_size": 8},
+        "train": {"epochs": 6 + kills, "batch_size": 8},
         "parallel": {"pipeline": {"stages": 2, "microbatches": 2, "split": ["3"]}},
         "checkpoint": {"every": 2},
         "resources": {"retries": 100},
