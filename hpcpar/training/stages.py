@@ -70,24 +70,24 @@ class Division:
     ) -> Forward:
         """A chunk's layers, which run inside `context`."""
         dice, stretches = Dice(device), list[Stage]()
-
-        def untraced(inputs: Any) -> Any:
-            dice.roll(0)
-            return self.model(inputs)
-
-        whole: Callable[..., Any] = untraced
+        # Only a pipeline has cuts that its masks must not depend on.
+        by_layer = dice if self._pipeline.stages > 1 else None
+        whole: Callable[..., Any] = self.model
         if layers := self.layers:
             start, stop = [None, *cuts, None][chunk : chunk + 2]
-            whole = layers.between(start, stop, dice).to(device)
+            whole = layers.between(start, stop, by_layer).to(device)
             if self.recomputes:
                 bounds = [start, *layers.stretches(start, stop), stop]
-                stretches = [layers.between(*pair, dice).to(device) for pair in itertools.pairwise(bounds)]
+                stretches = [layers.between(*pair, by_layer).to(device) for pair in itertools.pairwise(bounds)]
 
         def seeded(microbatch: MicroBatch) -> AbstractContextManager[Any]:
             dice.start(microbatch.seed)
             return context(microbatch)
 
         def forward(microbatch: MicroBatch, *values: Any) -> Any:
+            if not by_layer:
+                dice.start(microbatch.seed)
+                dice.roll(0)
             if stretches and torch.is_grad_enabled():
                 for stretch in stretches:
                     values = recomputed(stretch, values, tiles, partial(seeded, microbatch))

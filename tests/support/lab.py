@@ -439,3 +439,14 @@ class Mislabelled(Images):
 
 def normed_head():
     return nn.Sequential(*small(norm=False), nn.BatchNorm1d(4, eps=0.1))
+
+
+class _Labour(nn.Module):
+    def forward(self, x):
+        time.sleep(0.012 * len(x))
+        return x
+
+
+def laborious():
+    """Its time follows its share, however busy the machine is."""
+    return nn.Sequential(_Labour(), small(norm=False))

@@ -43,7 +43,8 @@ BY_TIME = {
     "learning": {
         **averaging(every="0.1s", outer=OUTER),
         "optimizer": {"name": "adam", "lr": 0.02},
-        "data.train.args.count": 240,
+        "data.train.args.count": 400,
+        "train.epochs": 4,
         "faults.slowdown": {3: 3},
     },
 }

@@ -36,9 +36,9 @@ def test_shares_keep_within_the_cap_are_recorded_and_clipping_comes_after_the_su
 def test_shares_follow_an_episode_and_the_episode_is_recorded():
     changes = {
         **SLOW,
-        "model": {"name": "lab:deep", "args": {"layers": 2, "width": 24}},  # whose time grows with its share
+        "model.name": "lab:laborious",
         "train.epochs": 10,
-        "faults": {"episodes": [{"replica": 0, "factor": 10, "start": 12, "stop": 30}]},
+        "faults": {"episodes": [{"replica": 0, "factor": 4, "start": 12, "stop": 30}]},
     }
     _, tables = train(experiment(changes))
     shares = shares_of(tables, 0)

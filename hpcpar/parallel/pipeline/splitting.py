@@ -120,7 +120,7 @@ class Layers:
 
         return {name: chunks(name) for name in named}
 
-    def between(self, start: str | None, stop: str | None, dice: Dice) -> Stage:
+    def between(self, start: str | None, stop: str | None, dice: Dice | None) -> Stage:
         """The layers from one cut up to another. None is an end of the model."""
         return Stage(self.holder.model, {mode: self.graph(start, stop, mode, dice) for mode in self._nodes})
 
