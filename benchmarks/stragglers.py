@@ -3,37 +3,34 @@
 import numpy as np
 from running import changing, run, spread
 
-STEPS, ROUNDS = 80, 5
 EXPERIMENT = {
     "model": "stack:group_normed",
-    "data": {"name": "synthetic", "limit": 64 * STEPS, "eval_limit": 2},
-    "train": {"epochs": 1, "batch_size": 64},
+    "data": {"name": "synthetic", "limit": 64 * 60, "eval_limit": 2},
+    "train": {"epochs": 2, "batch_size": 64},
     "parallel": {"replicas": 2},
 }
 SLOW, DBS = {"faults.slowdown.1": 3}, {"parallel.dbs": {}}
+ROUNDS = 3
 
 
 def tables(changes):
     return run(EXPERIMENT, changing(changes))[1]
 
 
-def speed(changes):
-    """Under DBS, once it has had 20 steps to find the shares; with averaging, over the whole epoch."""
-    found = tables(changes)
-    if "parallel.averaging.every" in changes:
-        return found["epochs"]["samples_per_second"][0]
-    return found["steps"]["samples"][20:].sum() / found["steps"]["seconds"][20:].sum()
-
-
 def compare(title, ours, theirs):
-    print(f"{title}: {spread([speed(ours) / speed(theirs) for _ in range(ROUNDS)])}", flush=True)
+    """The first epoch includes finding the shares."""
+    found = np.array([[tables(each)["epochs"]["samples_per_second"] for each in (ours, theirs)] for _ in range(ROUNDS)])
+    first, second = (found[:, 0] / found[:, 1]).T
+    print(f"{title}: {spread(second)}; in the first epoch, {spread(first)}", flush=True)
+    seconds = (1 / found).sum(2)
+    print(f"  over both epochs, {spread(seconds[:, 1] / seconds[:, 0])}", flush=True)
 
 
-def settling(start=17, stop=48):
+def settling(start=30, stop=75):
     """Steps until the slow replica's share is, and stays, within 3 samples of where it ends up."""
     shares = tables({**DBS, "faults.episodes": [{"replica": 1, "factor": 3, "start": start, "stop": stop}]})["shares"]
     steps, sizes = (shares[key][shares["replica"] == 1] for key in ("step", "share"))
-    at_each_step = sizes[np.searchsorted(steps, np.arange(STEPS), "right") - 1]
+    at_each_step = sizes[np.searchsorted(steps, np.arange(120), "right") - 1]
     phases = at_each_step[start:stop], at_each_step[stop:]
     print(
         "  the slow replica's share:",
