@@ -1,9 +1,10 @@
 """The planner's cut against every other on two ranks, and how long it takes to plan a large job.
 
 Neighbouring cuts differ by less than a shared machine's speed drifts in a minute. So the same two processes hold a
-trainer for each cut, and these take a step each in turn.
+trainer for each cut, and these take a few steps each in turn.
 """
 
+import itertools
 import json
 import os
 import statistics
@@ -31,7 +32,7 @@ EXPERIMENT = {
     "train": {"epochs": 1, "batch_size": 32},
     "parallel": {"pipeline": {"stages": 2, "microbatches": 4}},
 }
-PLANS, ROUNDS = 5, 15
+PLANS, ROUNDS, STEPS = 5, 9, 2
 
 
 def compare(rank, folder):
@@ -50,7 +51,8 @@ def compare(rank, folder):
     def seconds(trainer, portions, _):
         world.everyone.wait_for_all(world.device)
         started = time.perf_counter()
-        trainer.train_step(0, next(portions))
+        for portion in itertools.islice(portions, STEPS):
+            trainer.train_step(0, portion)
         world.everyone.wait_for_all(world.device)
         return time.perf_counter() - started
 

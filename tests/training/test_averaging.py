@@ -43,7 +43,8 @@ BY_TIME = {
     "learning": {
         **averaging(every="0.1s", outer=OUTER),
         "optimizer": {"name": "adam", "lr": 0.02},
-        "data.train.args.count": 400,
+        "data.train.args.count": 1280,
+        "train.batch_size": 64,  # BatchNorm over two samples would leave little to learn from
         "train.epochs": 4,
         "faults.slowdown": {3: 3},
     },
