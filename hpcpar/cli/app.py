@@ -2,14 +2,14 @@
 
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from hpcpar.config.errors import InputError
+from hpcpar.cli import checking, results, schemas, sites
+from hpcpar.cli.options import Account, Experiment, Overrides, Site, bad_input_exits_2
 
 app = typer.Typer(
     help="Train your own PyTorch model on a Slurm cluster: in tiles, in a pipeline, or in replicas.",
@@ -18,12 +18,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-Experiment = Annotated[Path, typer.Argument(metavar="EXP", help="The experiment's YAML file.", show_default=False)]
-Site = Annotated[str | None, typer.Option(metavar="NAME|FILE", help="The cluster: a shipped site, or your own file.")]
-Account = Annotated[str | None, typer.Option(metavar="NAME", help="The Slurm account to charge.")]
-Overrides = Annotated[
-    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a key, as in train.epochs=5. Repeatable.")
-]
 Out = Annotated[Path | None, typer.Option(metavar="DIR", help="The run directory, in place of runs/<name>-<time>.")]
 Wait = Annotated[bool, typer.Option("--wait", help="Show the job's progress until it ends.")]
 Local = Annotated[bool, typer.Option("--local", help="Run on this machine, in the foreground.")]
@@ -55,7 +49,7 @@ def submit(
     from hpcpar.launch.job import Job, slurm_is_here
     from hpcpar.results.progress import Display
 
-    with _bad_input_exits_2(), closing(Display(sys.stdout)) as display:
+    with bad_input_exits_2(), closing(Display(sys.stdout)) as display:
         unasked = not (local or site or dry_run or slurm_is_here())
         job = Job.read(experiment, "local" if local or unasked else site or "generic", overrides or (), account)
         if unasked:
@@ -87,7 +81,7 @@ def resume(
     from hpcpar.launch.resumption import Resumption
     from hpcpar.results.progress import Display
 
-    with _bad_input_exits_2(), closing(Display(sys.stdout)) as display:
+    with bad_input_exits_2(), closing(Display(sys.stdout)) as display:
         resumption = Resumption(run, "local" if local else site, overrides or (), account, allow or ())
         if resumption.finished:
             display.say("This run has completed, and is not run again. To train on, raise train.epochs with --set.")
@@ -108,7 +102,7 @@ def render(
     from hpcpar.launch.job import Job
     from hpcpar.results.progress import Display
 
-    with _bad_input_exits_2():
+    with bad_input_exits_2():
         job = Job.read(experiment, site or "generic", overrides or (), account)
         sys.stdout.write(submission.render(job, out, Display(sys.stderr)))
 
@@ -125,16 +119,13 @@ def verify(
     from hpcpar.launch.job import Job
     from hpcpar.results.progress import Display
 
-    with _bad_input_exits_2():
+    with bad_input_exits_2():
         job = Job.read(experiment, "local", [*(overrides or ()), *([f"data.size={size}"] if size else [])])
         matches = verification.verify(job, full_size or size is not None, Display(sys.stdout))
     raise typer.Exit(0 if matches else 1)
 
 
-@contextmanager
-def _bad_input_exits_2() -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        print(error, file=sys.stderr)
-        raise typer.Exit(2) from None
+app.add_typer(checking.app)
+app.add_typer(results.app)
+app.add_typer(schemas.app)
+app.add_typer(sites.app, name="site")

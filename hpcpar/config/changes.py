@@ -10,10 +10,10 @@ from hpcpar.config.experiment import Experiment
 
 # Any other key counts, so that a new one is refused until it is listed here.
 _HARMLESS = (
-    *("name", "workdir", "init_from", "faults", "checkpoint", "resources"),
+    *("name", "workdir", "init_from", "faults", "checkpoint", "snapshot", "resources", "metrics"),
     *(f"data.{key}" for key in ("root", "workers", "eval_limit", "val")),
     *(f"train.{key}" for key in ("epochs", "accumulate", "device", "channels_last", "recompute")),
-    *(f"train.{key}" for key in ("grad_distance", "deterministic")),
+    *(f"train.{key}" for key in ("grad_distance", "deterministic", "compile", "profile")),
     *(f"parallel.{key}" for key in ("replicas", "spatial", "pipeline", "dbs.every", "dbs.max_share")),
 )
 _DIVIDING = (

@@ -17,6 +17,7 @@ from hpcpar.config.reader import Document, interpret, read_document
 from hpcpar.config.schedules import SCHEDULES
 from hpcpar.config.schema import Section, validate
 from hpcpar.config.values import (
+    Bytes,
     Count,
     CountOrAuto,
     Duration,
@@ -30,6 +31,7 @@ from hpcpar.config.values import (
     Moments,
     Whole,
     one_of,
+    one_or_more,
 )
 
 Stages = Annotated[Count, Field(le=10_000)]
@@ -59,6 +61,11 @@ class Optimizer(Component):
     lr_schedule: LrSchedule | None = None
 
 
+class Profile(Section):
+    start: Whole = 5
+    steps: Count = 3
+
+
 class Train(Section):
     epochs: Count
     batch_size: Count
@@ -71,6 +78,9 @@ class Train(Section):
     clip_grad_norm: Annotated[float, Field(gt=0)] | None = None
     grad_distance: bool = False
     deterministic: bool = False
+    tf32: bool | None = None
+    compile: bool = False
+    profile: Profile | None = None
 
 
 class Spatial(Section):
@@ -162,6 +172,12 @@ class Resources(Section):
     cpus_per_rank: Count | None = None
 
 
+class Snapshot(Section):
+    enabled: bool = True
+    max_size: Bytes = 100 * 2**20
+    exclude: Annotated[list[Line], one_or_more] = Field(default_factory=list)
+
+
 class Experiment(Section):
     name: Line
     seed: Annotated[Whole, Field(lt=2**63)] = 0
@@ -170,11 +186,13 @@ class Experiment(Section):
     init_from: Location | None = None
     data: Data
     loss: Loss = Field(default_factory=Loss)
+    metrics: dict[Line, Component] = Field(default_factory=dict)
     optimizer: Optimizer = Field(default_factory=Optimizer)
     train: Train
     parallel: Parallel = Field(default_factory=Parallel)
     faults: Faults = Field(default_factory=Faults)
     checkpoint: Checkpoint = Field(default_factory=Checkpoint)
+    snapshot: Snapshot = Field(default_factory=Snapshot)
     resources: Resources = Field(default_factory=Resources)
 
     @property
@@ -211,9 +229,13 @@ class Experiment(Section):
 def read_experiment(path: Path, overrides: Iterable[str] = ()) -> tuple[Experiment, Document]:
     """The experiment with its paths made absolute, and the document that can locate its keys."""
     document = read_document(path, overrides)
+    return experiment_in(document, path.parent), document
+
+
+def experiment_in(document: Document, folder: Path) -> Experiment:
     experiment = validate(Experiment, document)
-    workdir = (path.parent / experiment.workdir).resolve()
+    workdir = (folder / experiment.workdir).resolve()
     root = experiment.data.root or (datasets.default_root() if experiment.data.name in datasets.PUBLIC else None)
     data = experiment.data.model_copy(update={"root": root and workdir / root})
     init_from = experiment.init_from and workdir / experiment.init_from
-    return experiment.model_copy(update={"workdir": workdir, "data": data, "init_from": init_from}), document
+    return experiment.model_copy(update={"workdir": workdir, "data": data, "init_from": init_from})

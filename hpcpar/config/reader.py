@@ -64,9 +64,14 @@ class Document:
         place = f"--set {assignment}"
         key, equals, text = assignment.partition("=")
         key = key.strip()
-        *parents, last = key.split(".")
-        if not equals or not all([*parents, last]):
+        if not equals or not all(key.split(".")):
             raise InputError("Write it as KEY=VALUE, as in train.epochs=5.", place=place)
+        self.assign(key, _Parser(place, numbered=False).parse(text), place)
+
+    def assign(self, key: str, new: Any, place: str) -> None:
+        *parents, last = key.split(".")
+        if parents[:1] == ["sweep"]:  # whose own keys are dotted
+            parents, last = parents[:1], key.partition(".")[2]
         section = self.data
         for depth, parent in enumerate(parents, start=1):
             above = ".".join(parents[:depth])
@@ -78,7 +83,7 @@ class Document:
                 self.places.setdefault(above, place)
             section = section[parent]
         self.places = {known: at for known, at in self.places.items() if not known.startswith(f"{key}.")}
-        section[last] = _Parser(place, numbered=False).parse(text)
+        section[last] = new
         self.places[key] = place
 
     def place_of(self, key: str) -> str:

@@ -73,7 +73,7 @@ class Site(Section):
         return len(words) == 1 and Path(words[0]).name.startswith(("mpirun", "mpiexec"))
 
 
-def read_site(name_or_file: str | Path) -> Site:
+def read_site(name_or_file: str | Path, account: str | None = None) -> Site:
     """A site file of the user's, or a shipped one by its name."""
     known = {path.stem: path for path in sorted(shipped("site-configs").glob("*.yaml"))}
     path = known.get(str(name_or_file).lower(), Path(os.path.expanduser(name_or_file)))
@@ -85,4 +85,6 @@ def read_site(name_or_file: str | Path) -> Site:
     if site.uses_mpirun and site.gpu_request == "per_task":
         message = "mpirun starts one task on a node, so all its ranks would get that task's GPU. Use per_node."
         raise InputError(message, "gpu_request", document.place_of("gpu_request"))
-    return site
+    if account is not None and (not account.strip() or not account.isprintable()):
+        raise InputError(f"Expected one line of text, but got {account!r}.", place="--account")
+    return site if account is None else site.model_copy(update={"account": account})

@@ -56,6 +56,20 @@ def slurm_time(duration: timedelta) -> str:
     return f"{f'{days}-' if days else ''}{hours:02}:{minutes:02}:00"
 
 
+def parse_bytes(value: Any) -> int:
+    """`40G`, `40 GB` and `40GiB` are the same, in powers of 1,024 as Slurm and GPU makers count."""
+    if type(value) is int:
+        return value
+    if found := re.fullmatch(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(?:i?b)?|b)", str(value).strip().lower()):
+        return round(float(found[1]) * 1024 ** " kmgt".index(found[2] or " "))
+    raise ValueError(f"{value!r} is not an amount of memory. Write it with a unit, as in 40G or 512MB.")
+
+
+def _with_byte_unit(count: int) -> str:
+    power = next(power for power in (4, 3, 2, 1, 0) if count % 1024**power == 0)
+    return f"{count // 1024**power}{'BKMGT'[power]}"
+
+
 def _whole(value: Any) -> Any:
     """Let `1e4` count as a whole number."""
     number = interpret(value)
@@ -182,6 +196,7 @@ Arguments = Annotated[dict[str, Any], BeforeValidator(interpret)]
 Duration = Annotated[timedelta, PlainValidator(parse_duration), PlainSerializer(slurm_time)]
 Hours = Annotated[timedelta, _duration_in("h"), PlainSerializer(_with_unit)]
 Moments = Annotated[timedelta, _duration_in("s"), PlainSerializer(_with_unit)]
+Bytes = Annotated[int, PlainValidator(parse_bytes), PlainSerializer(_with_byte_unit)]
 Grids = Annotated[tuple[int, ...] | list[tuple[int, ...]], PlainValidator(_grids), PlainSerializer(crossed)]
 Size = Annotated[tuple[int, ...], PlainValidator(_size), PlainSerializer(crossed)]
 Every = Annotated[int | Literal["epoch"], PlainValidator(_every), PlainSerializer(lambda every: every)]

@@ -5,16 +5,18 @@ from __future__ import annotations
 import math
 import shutil
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from hpcpar import __version__
 from hpcpar.config.consistency import require_consistent
-from hpcpar.config.errors import InputError
-from hpcpar.config.experiment import Experiment, read_experiment
+from hpcpar.config.errors import InputError, Problem
+from hpcpar.config.experiment import Experiment, experiment_in
 from hpcpar.config.placement import Placement, place
-from hpcpar.config.reader import Document
+from hpcpar.config.reader import Document, read_document
 from hpcpar.config.site import Site, read_site
+from hpcpar.config.sweep import expand
 from hpcpar.launch.script import render_script
 from hpcpar.results.atomic import replacing
 from hpcpar.results.recorder import Recorder
@@ -30,19 +32,32 @@ class Job:
     experiment: Experiment
     site: Site
     document: Document  # finds the line of a key, for errors
+    point: dict[str, Any] = field(default_factory=dict)  # the values that a sweep gave it
+    max_running: int | None = None  # of its sweep's points
+
+    @classmethod
+    def read_all(
+        cls, path: Path, site_name: str | Path, overrides: Iterable[str] = (), account: str | None = None
+    ) -> list[Job]:
+        """One job, or one for each point of a sweep."""
+        points, cap = expand(read_document(path, overrides))
+        site, jobs, problems = read_site(site_name, account), [], list[Problem]()
+        for point in points:
+            try:
+                with point.document.locating():
+                    require_consistent(experiment := experiment_in(point.document, path.parent))
+                    place(experiment, site)
+                jobs.append(cls(experiment, site, point.document, point.values, cap))
+            except InputError as error:
+                problems += error.problems
+        if problems:
+            raise InputError.of(dict.fromkeys(problems))
+        return jobs
 
     @classmethod
     def read(cls, path: Path, site_name: str | Path, overrides: Iterable[str] = (), account: str | None = None) -> Job:
-        experiment, document = read_experiment(path, overrides)
-        site = read_site(site_name)
-        if account is not None:
-            if not account.strip() or not account.isprintable():
-                raise InputError(f"Expected one line of text, but got {account!r}.", place="--account")
-            site = site.model_copy(update={"account": account})
-        with document.locating():
-            require_consistent(experiment)
-            place(experiment, site)
-        return cls(experiment, site, document)
+        """Of a sweep, the first point."""
+        return cls.read_all(path, site_name, overrides, account)[0]
 
     @property
     def placement(self) -> Placement:

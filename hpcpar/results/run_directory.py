@@ -77,6 +77,14 @@ class RunDirectory:
                 folder.mkdir(exist_ok=True)
         return run
 
+    @classmethod
+    def find(cls, path: Path) -> list[RunDirectory]:
+        """The run at `path`; or the points of a sweep; or all the runs and points in a folder such as `runs`."""
+        path = Path(os.path.expanduser(path))
+        found = [path / "format_version"] if (path / "format_version").exists() else []
+        found = found or sorted([*path.glob("*/format_version"), *path.glob("*/[0-9]*/format_version")])
+        return [cls.open(version.parent) for version in found] or [cls.open(path)]
+
     def job_ids(self) -> list[str]:
         """Of the last submission: one, or those of a chain."""
         return self.job_id.read_text().split() if self.job_id.exists() else []

@@ -1,0 +1,5 @@
+"""`hpcpar check`."""
+
+import typer
+
+app = typer.Typer()

@@ -1,0 +1,5 @@
+"""`hpcpar report` and `hpcpar export`."""
+
+import typer
+
+app = typer.Typer()

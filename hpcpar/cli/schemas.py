@@ -1,0 +1,5 @@
+"""`hpcpar schema`."""
+
+import typer
+
+app = typer.Typer()

@@ -1,0 +1,5 @@
+"""`hpcpar site`."""
+
+import typer
+
+app = typer.Typer()
