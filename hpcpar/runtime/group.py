@@ -36,6 +36,20 @@ class Exchange:
             self.sending.pop().wait()
 
 
+@dataclass
+class Summing:
+    """A sum under way. Its tensor must be left alone until `finish` returns."""
+
+    clock: Clock
+    work: Any = None
+
+    def finish(self) -> None:
+        if self.work is not None:
+            with self.clock.section("comm"):
+                self.work.wait()
+            self.work = None
+
+
 class Group:
     def __init__(self, ranks: Sequence[int], rank: int, handle: dist.ProcessGroup | None, clock: Clock) -> None:
         """Without a `handle` nothing is sent: the rank is alone, or is only rehearsing on the meta device."""
@@ -53,6 +67,13 @@ class Group:
                 dist.all_reduce(tensor, group=self.handle)
             self.clock.bytes_sent += 2 * tensor.nbytes * (self.size - 1) // self.size  # as a ring sends
         return tensor
+
+    def start_all_reduce(self, tensor: torch.Tensor) -> Summing:
+        """Begin to sum a contiguous tensor in place. All ranks must begin their sums in the same order."""
+        if not self.handle:
+            return Summing(self.clock)
+        self.clock.bytes_sent += 2 * tensor.nbytes * (self.size - 1) // self.size
+        return Summing(self.clock, dist.all_reduce(tensor, group=self.handle, async_op=True))
 
     def all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
         """Every rank's tensor, stacked in the order of ranks."""
@@ -128,6 +149,10 @@ class Rehearsal(Group):
     def all_reduce(self, tensor: torch.Tensor, section: Section = "comm") -> torch.Tensor:
         self.messages += 2
         return tensor
+
+    def start_all_reduce(self, tensor: torch.Tensor) -> Summing:
+        self.all_reduce(tensor)
+        return Summing(self.clock)
 
     def all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
         self.messages += 1
