@@ -1,0 +1,82 @@
+"""What a site allows a job, and what it charges. `sbatch --test-only` passes a time over the limit, which then pends."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from datetime import timedelta
+
+from hpcpar.config.errors import Problem
+from hpcpar.config.experiment import Experiment
+from hpcpar.config.placement import Placement
+from hpcpar.config.site import Site
+from hpcpar.config.values import slurm_time
+
+
+def time_limit(site: Site, nodes: int) -> timedelta | None:
+    """The longest job of this size. One smaller than any listed takes the first limit."""
+    if not site.max_time:
+        return None
+    return site.max_time[max((least for least in site.max_time if least <= nodes), default=min(site.max_time))]
+
+
+def limit_problems(experiment: Experiment, site: Site, placement: Placement) -> Iterator[Problem]:
+    if site.is_local:
+        return
+    nodes, limit = placement.nodes, time_limit(site, placement.nodes)
+    elsewhere = ", or choose another target (hpcpar site list)" * bool(site.target)
+    if limit and experiment.resources.time > limit:
+        size = f" on {nodes} node{'s' * (nodes > 1)}" * (len(site.max_time or {}) > 1)
+        goes_on = " The run goes on in further jobs." * (site.continuation != "none" and experiment.checkpoint.enabled)
+        yield Problem(
+            f"{site.label} allows {slurm_time(limit)}{size}, and this is {slurm_time(experiment.resources.time)}. "
+            f"Ask for no more{elsewhere}.{goes_on}",
+            "resources.time",
+        )
+    if site.max_nodes and nodes > site.max_nodes:
+        yield Problem(
+            f"{placement.ranks} ranks need {nodes} nodes, and {site.label} allows {site.max_nodes}. "
+            f"Use fewer ranks{elsewhere}.",
+            "parallel",
+        )
+    yield from account_problems(site)
+    if site.continuation == "chain" and not site.allows_chains:
+        yield Problem("This queue allows no chains of jobs. Set it to none.", "continuation", f"site {site.label}")
+
+
+def account_problems(site: Site) -> Iterator[Problem]:
+    how = "Pass --account, or set HPCPAR_ACCOUNT."
+    if site.account is None and site.account_required:
+        yield Problem(f"Jobs here need an account. {how}", "account", f"site {site.label}")
+    elif site.account and site.account_pattern and not re.fullmatch(site.account_pattern, site.account):
+        message = f"{site.account!r} does not have the form of this site's accounts, {site.account_pattern}. {how}"
+        yield Problem(message, "account", f"site {site.label}")
+
+
+def paid_gpus(site: Site, placement: Placement) -> int:
+    """The GPUs that the job holds, whether or not a rank uses them."""
+    if placement.local:
+        return 0
+    # GPUs that come with the partition come all together.
+    if _whole_nodes(site) or site.gpu_request == "none":
+        return placement.nodes * site.gpus_per_node
+    if site.gpu_request == "per_task" and placement.gpus_per_node:
+        return placement.ranks
+    return placement.nodes * placement.gpus_per_node
+
+
+def charge(site: Site, placement: Placement, seconds: float) -> tuple[float, str]:
+    """An amount and its unit. Part of a node costs its part of the GPUs or of the cores, whichever is larger."""
+    hours, gpus = seconds / 3600, paid_gpus(site, placement)
+    cores = placement.ranks * (placement.cpus_per_rank or 1)
+    if _whole_nodes(site) and site.cpus_per_node:
+        cores = placement.nodes * site.cpus_per_node
+    if site.charge_rate is None or placement.local:
+        return (gpus * hours, "GPU-hours") if gpus else (cores * hours, "core-hours")
+    parts = [held / each for held, each in ((gpus, site.gpus_per_node), (cores, site.cpus_per_node)) if held and each]
+    nodes = placement.nodes if _whole_nodes(site) else max(parts, default=placement.nodes)
+    return site.charge_rate * nodes * hours, site.charge_unit
+
+
+def _whole_nodes(site: Site) -> bool:
+    return site.whole_nodes or "--exclusive" in site.directives
