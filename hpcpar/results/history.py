@@ -78,6 +78,7 @@ class History:
     def _start(self, attempt: Row) -> None:
         self._close_attempt("lost", self._last_heard)
         self.columns.update({table: _empty(table) for table in ("faults", "test")})  # each attempt has its own
+        self._keep("metrics", self.length("metrics") - self.columns["metrics"]["split"].count("test"))
         self._extend("attempts", [attempt])
         self.attributes.update(state="running", error="")
         self.fruitless += 1
@@ -87,11 +88,13 @@ class History:
         self.rewinds.append((step, epoch))
         for table in ("steps", "shares", "rounds"):
             self._drop_from(table, "step", step)
-        for table in ("epochs", "ranks"):
+        for table in ("epochs", "metrics", "ranks"):
             self._drop_from(table, "epoch", epoch)
 
     def _drop_from(self, table: str, key: str, first: int) -> None:
-        kept = bisect.bisect_left(self.columns[table][key], first)
+        self._keep(table, bisect.bisect_left(self.columns[table][key], first))
+
+    def _keep(self, table: str, kept: int) -> None:
         for column in self.columns[table].values():
             del column[kept:]
 

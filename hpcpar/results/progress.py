@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import math
 import os
 import shlex
@@ -94,7 +95,8 @@ class Display:
             self._epochs += 1
             self._last_line = time.monotonic()
             figures = "  ".join(f"{_EPOCH_COLUMNS[key][0]} {_cell(row, key)}" for key in _applying([row]))
-            self.say(f"epoch {self._epochs}/{attributes['epochs']}  {figures}")
+            own = "".join(f"  {name} {text}" for name, text in _own_metrics(history, row["epoch"]).items())
+            self.say(f"epoch {self._epochs}/{attributes['epochs']}  {figures}{own}")
         if history.length("steps") > self._steps:
             self._steps = history.length("steps")
             self._show_step(
@@ -119,13 +121,15 @@ class Display:
         self.update(history)
         self.close()
         if epochs := history.rows("epochs")[-_MOST_ROWS:]:
-            self._console.print(_epoch_table(epochs))
+            self._console.print(_epoch_table(epochs, [_own_metrics(history, row["epoch"]) for row in epochs]))
             last = [row for row in history.rows("ranks") if row["epoch"] == epochs[-1]["epoch"]]
             if len(last) > 1:
                 self._console.print(_rank_table(last))
         for row in history.rows("test"):
             accuracy = "" if math.isnan(row["accuracy"]) else f"  accuracy {row['accuracy']:.2%}"
-            self.say(f"test  loss {row['loss']:.4f}{accuracy}  on {row['samples']} samples")
+            tested = (each for each in history.rows("metrics") if each["split"] == "test")
+            own = "".join(f"  {each['name']} {each['value']:.4g}" for each in tested)
+            self.say(f"test  loss {row['loss']:.4f}{accuracy}{own}  on {row['samples']} samples")
         if run and history.state == "completed":
             self.say(f"Completed. Metrics: {run.metrics}\n           Weights: {run.model}")
 
@@ -135,6 +139,15 @@ def report_failure(history: History, run: RunDirectory, stream: TextIO) -> None:
         print(history.attributes["error"].rstrip(), file=stream)
         print(f"The run ended as {history.state}. Logs: {run.logs}", file=stream)
         print(f"To go on: hpcpar resume {shlex.quote(str(run.path))}", file=stream, flush=True)
+
+
+def _own_metrics(history: History, epoch: int) -> dict[str, str]:
+    rows = history.rows("metrics", bisect.bisect_left(history.columns["metrics"]["epoch"], epoch))
+    return {
+        f"{row['split']} {row['name']}": f"{row['value']:.4g}"
+        for row in rows
+        if row["epoch"] == epoch and row["split"] != "test"
+    }
 
 
 def _applying(rows: list[Row]) -> list[str]:
@@ -154,11 +167,16 @@ def _table(headings: list[str], rows: list[list[str]], caption: str | None = Non
     return table
 
 
-def _epoch_table(rows: list[Row]) -> Table:
+def _epoch_table(rows: list[Row], own: list[dict[str, str]]) -> Table:
+    """Of the user's metrics it has those of one split, so that it stays narrow."""
     keys = _applying(rows)
+    names = [name for name in own[-1] if name.startswith("val ")] or list(own[-1])
     return _table(
-        ["epoch", *(_EPOCH_COLUMNS[key][0] for key in keys)],
-        [[str(row["epoch"] + 1), *(_cell(row, key) for key in keys)] for row in rows],
+        ["epoch", *(_EPOCH_COLUMNS[key][0] for key in keys), *names],
+        [
+            [str(row["epoch"] + 1), *(_cell(row, key) for key in keys), *(mine.get(name, "") for name in names)]
+            for row, mine in zip(rows, own, strict=True)
+        ],
     )
 
 

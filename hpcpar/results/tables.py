@@ -48,6 +48,7 @@ TABLES: dict[str, dict[str, Column]] = {
         "samples_per_second": Column(float, "samples/s"),
         "median_samples_per_second": Column(float, "samples/s"),
     },
+    "metrics": {"epoch": _INDEX, "split": _TEXT, "name": _TEXT, "value": _NUMBER},
     "ranks": {
         "rank": _INDEX,
         "epoch": _INDEX,

@@ -28,6 +28,7 @@ from hpcpar.training.faults import Injector, plan_faults
 from hpcpar.training.feed import Feed, Intake
 from hpcpar.training.gradients import Gradients
 from hpcpar.training.loop import Trainer
+from hpcpar.training.metrics import build_metrics
 from hpcpar.training.objective import Objective
 from hpcpar.training.planning import Plan, make_plan
 from hpcpar.training.precision import LossScale, Precision
@@ -64,6 +65,7 @@ class _Composer:
             targets,
             trusted_labels=not any(split.source.ignores_labels for split in self.splits.values()),
             tiles=math.prod(self.layout.grids[self.layout.scoring_stage]),
+            metrics=build_metrics(experiment),
         )
 
     def trainer(self, send: Send, stored_plan: str | None) -> Trainer:
@@ -82,7 +84,7 @@ class _Composer:
         optimizer = components.build_optimizer(
             experiment.optimizer, holding.parameters(), tuning.can_fuse_optimizer(holding.model)
         )
-        reporter = Reporter(send, world, layout, experiment.data.name == "text" and self.objective.by_labels)
+        reporter = Reporter(send, world, experiment, self.objective)
         faults, dbs = list(plan_faults(experiment, per_epoch := feed.steps("train"))), experiment.parallel.dbs
         trainer = Trainer(
             epochs=experiment.train.epochs,

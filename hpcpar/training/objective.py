@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import copy
 import math
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -20,7 +20,10 @@ from hpcpar.config.errors import InputError
 from hpcpar.parallel.spatial.tensor import explaining
 from hpcpar.parallel.step import MicroBatch
 from hpcpar.training.components import Criterion
+from hpcpar.training.metrics import Metrics, Sums
 from hpcpar.training.precision import Precision
+
+_SUMS = ("loss", "weight", "correct", "labels")
 
 
 @dataclass
@@ -31,13 +34,16 @@ class Tally:
     weight: Any = 0.0
     correct: Any = 0
     labels: Any = 0
+    metrics: Sums = field(default_factory=Sums)
 
     def add(self, other: Tally) -> None:
-        for name, value in vars(other).items():
-            setattr(self, name, getattr(self, name) + value)
+        for name in _SUMS:
+            setattr(self, name, getattr(self, name) + getattr(other, name))
+        for name, pair in other.metrics.pairs.items():
+            self.metrics.add(name, pair)
 
     def sums(self) -> torch.Tensor:
-        return torch.tensor([float(getattr(self, field.name)) for field in fields(self)], dtype=torch.float64)
+        return torch.tensor([float(getattr(self, name)) for name in _SUMS], dtype=torch.float64)
 
     @classmethod
     def of(cls, sums: list[float]) -> Tally:
@@ -54,12 +60,20 @@ class Tally:
 
 class Objective:
     def __init__(
-        self, criterion: Criterion, precision: Precision, example: Any, trusted_labels: bool, tiles: int
+        self,
+        criterion: Criterion,
+        precision: Precision,
+        example: Any,
+        trusted_labels: bool,
+        tiles: int,
+        metrics: Metrics | None = None,
     ) -> None:
         """`example` is one sample's targets. `trusted_labels`: none is negative. `tiles` is the last stage's."""
         if isinstance(criterion, nn.Module):
             criterion = criterion.to(precision.device, precision.dtype)
         self._criterion: Any = criterion
+        self.metrics = metrics or Metrics()
+        self.metrics.place(precision)
         self._precision = precision
         self._tiles = tiles
         self._trusted_labels = trusted_labels
@@ -83,7 +97,7 @@ class Objective:
         """This rank's part of a micro-batch's loss times its weight. It is also added to the tally."""
         if microbatch.filler:  # a rank that computes the loss has nothing else then
             return self.total(microbatch._replace(filler=0), outputs, Tally()) * 0
-        targets = microbatch.targets
+        returned, targets = outputs, microbatch.targets
         self._require_matching(outputs, targets)
         if self.by_labels and _has_classes_last_in_memory(outputs, targets):
             # torch's losses would copy a language model's scores into another order, where they are much slower.
@@ -99,6 +113,7 @@ class Objective:
         total = loss.reshape(()) * ((1 if self.by_labels else microbatch.samples) / self._tiles)
         tally.loss += total.detach().double()
         tally.weight += weight / self._tiles
+        self.metrics.measure(microbatch, returned, self._precision, self._tiles, tally.metrics)
         return total
 
     def _weight(self, targets: Any, samples: int) -> Any:

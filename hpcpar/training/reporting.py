@@ -24,7 +24,8 @@ from hpcpar.runtime.errors import RunError
 from hpcpar.runtime.world import World
 from hpcpar.training import surveying
 from hpcpar.training.feed import Portion
-from hpcpar.training.objective import Tally
+from hpcpar.training.hardware import describe_devices
+from hpcpar.training.objective import Objective, Tally
 from hpcpar.training.planning import Plan
 
 Send = Callable[..., None]  # takes the kind of a message, and its content as keywords
@@ -34,12 +35,14 @@ _TOO_LARGE = "No cuts seem to fit the memory. Add stages, tiles or micro-batches
 
 
 class Reporter:
-    def __init__(self, send: Send, world: World, layout: Layout, predicts_text: bool) -> None:
+    def __init__(self, send: Send, world: World, experiment: Experiment, objective: Objective) -> None:
         self._send = send
         self._world = world
-        self._layout = layout
-        self._role = layout.role(world.rank)
-        self._predicts_text = predicts_text
+        self._layout = Layout.of(experiment.parallel)
+        self._role = self._layout.role(world.rank)
+        self._predicts_text = experiment.data.name == "text" and objective.by_labels
+        self._metrics = objective.metrics
+        self._last_epoch = experiment.train.epochs - 1
         self._shares: Sequence[int] = ()
         self._step = self._epoch = self._rounds = 0  # the latest
         self._unsent: list[tuple[Row, Row]] = []  # the numbers in the second may still be on the device
@@ -51,6 +54,7 @@ class Reporter:
     def describe(
         self, experiment: Experiment, plan: Plan, channels_last: bool, steps_per_epoch: int, model: torch.nn.Module
     ) -> None:
+        devices = describe_devices(self._world)
         if self._world.rank == 0:
             values = {
                 "setup": _in_words(experiment, self._layout, plan, self._world),
@@ -61,6 +65,7 @@ class Reporter:
                 "cuts": ", ".join(plan.cuts),
                 "plan": plan.to_json(),
                 "backend": self._world.binding.backend,
+                "devices": devices,
                 "channels_last": channels_last,
                 "torch_version": str(torch.__version__),
                 "python_version": platform.python_version(),
@@ -166,6 +171,7 @@ class Reporter:
     def end_epoch(self, epoch: int, samples: int, shares: Sequence[int], trained: Tally, validated: Tally) -> float:
         """Returns the validation loss."""
         (train_loss, train_accuracy), (val_loss, val_accuracy) = self._means(trained), self._means(validated)
+        self._report_metrics(epoch, train=trained, val=validated)
         self._report_rank(epoch, shares)
         row = {
             "epoch": epoch,
@@ -184,9 +190,18 @@ class Reporter:
 
     def tested(self, samples: int, tally: Tally) -> None:
         loss, accuracy = self._means(tally)
+        self._report_metrics(self._last_epoch, test=tally)
         self.add_rows(
             "test", [{"loss": loss, "accuracy": accuracy, "perplexity": self._perplexity(loss), "samples": samples}]
         )
+
+    def _report_metrics(self, epoch: int, **tallies: Tally) -> None:
+        rows = [
+            {"epoch": epoch, "split": split, "name": name, "value": value}
+            for split, tally in tallies.items()
+            for name, value in self._metrics.values(tally.metrics, self._world.everyone).items()
+        ]
+        self.add_rows("metrics", rows)
 
     def _perplexity(self, loss: float) -> float:
         return math.exp(min(loss, 700)) if self._predicts_text else math.nan

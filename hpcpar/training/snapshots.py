@@ -89,7 +89,9 @@ class Snapshots:
         if dbs and fitting and max(shares) <= (dbs.max_share or max(shares)):
             trainer.shares.sizes = shares
         key = f"rank.{self._world.rank if 'layout' in same else twin * manifest['replica_size']}"
-        self._restore_own(stored.read([key])[key], same, manifest["sums"])
+        self._restore_own(own := stored.read([key])[key], same, manifest["sums"])
+        part = "own" if "layout" in same else None if self._world.rank else "all"
+        trainer.tally.metrics = trainer.objective.metrics.restore(own.get("metrics", {}), part, manifest["samples"] > 0)
         if self._averaging and step > self._averaging.settings.warmup:
             self._averaging.together = None
         return epoch, batch
@@ -99,6 +101,7 @@ class Snapshots:
         return {
             "buffers": trainer.holding.buffers(),  # within an epoch, each replica has its own
             "sums": trainer.tally.sums().tolist(),
+            "metrics": trainer.objective.metrics.save(trainer.tally.metrics, self._world.everyone),
             "progress": trainer.reporter.progress(within_epoch),
             "loss_scale": (trainer.loss_scale.value, trainer.loss_scale.good_steps)
             if trainer.loss_scale.enabled
