@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint install
+.PHONY: demo test lint bench install
 
 demo: install
 	$(BIN)/hpcpar submit jobs/spatial-pipeline.yaml --local
@@ -18,9 +18,21 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# For example: make bench ROWS="stack replicas" OPTIONS="--rounds 3"
+bench: install .venv-bench/.installed
+	$(BIN)/python -m benchmarks.speed $(ROWS) $(OPTIONS)
+
 install: .venv/.installed
 
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable '.[mpich,dev]'
 	touch $@
+
+# The peers see .venv's packages, so that all contenders run one PyTorch. If they cannot be installed, the table says so.
+SITE := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
+.venv-bench/.installed: pyproject.toml | .venv/.installed
+	$(BIN)/python -m venv .venv-bench
+	$(BIN)/python $(SITE) > "$$(.venv-bench/bin/python $(SITE))/shared.pth"
+	$(BIN)/pip freeze | grep -E '^(torch|torchvision)==' > .venv-bench/constraints.txt
+	-DS_ACCELERATOR=cpu .venv-bench/bin/pip install --quiet --constraint .venv-bench/constraints.txt --editable '.[bench]' && touch $@

@@ -1,0 +1,61 @@
+"""Peers and limits that need only PyTorch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import nn
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+from torch.nn.parallel import DistributedDataParallel
+
+from benchmarks.speed.rank import Rank
+from benchmarks.speed.workload import Pair, layers_of, mean_loss
+
+
+def train(rank: Rank, model: Callable[[torch.Tensor], torch.Tensor], batches: Iterable[Pair]) -> None:
+    optimizer = rank.optimizer(rank.model.parameters())
+    for inputs, labels in batches:
+        optimizer.zero_grad()
+        loss = mean_loss(model(inputs), labels)
+        loss.backward()
+        optimizer.step()
+        rank.gate.note_loss(loss.detach(), parts=rank.size)
+        rank.gate.after_step()
+
+
+def alone(rank: Rank) -> None:
+    train(rank, rank.model, (rank.place(*batch) for batch in rank.batches()))
+
+
+def halves(rank: Rank) -> None:
+    train(rank, rank.model, rank.halves())
+
+
+def ddp(rank: Rank) -> None:
+    rank.join()
+    model = DistributedDataParallel(
+        rank.model, broadcast_buffers=False, gradient_as_bucket_view=True, static_graph=True
+    )
+    train(rank, model, rank.loader(rank.number))
+
+
+def pipeline(rank: Rank) -> None:
+    """Each stage has half of the blocks."""
+    rank.join()
+    layers = layers_of(rank.model)
+    half = len(layers) // 2
+    part = nn.Sequential(*(layers[half:] if rank.number else layers[:half]))
+    schedule = Schedule1F1B(PipelineStage(part, rank.number, 2, rank.device), rank.case.microbatches, mean_loss)
+    optimizer = rank.optimizer(part.parameters())
+    for batch in rank.batches():
+        inputs, labels = rank.place(*batch)
+        optimizer.zero_grad()
+        if rank.number:
+            losses: list[torch.Tensor] = []
+            schedule.step(target=labels, losses=losses, return_outputs=False)
+            rank.gate.note_loss(sum(loss.detach() for loss in losses), parts=len(losses))
+        else:
+            schedule.step(inputs)
+        optimizer.step()
+        rank.gate.after_step()
