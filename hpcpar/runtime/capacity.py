@@ -8,7 +8,6 @@ import os
 import psutil
 import torch
 
-from hpcpar.runtime import cores
 from hpcpar.runtime.group import Group, Transfer
 from hpcpar.runtime.world import World
 
@@ -17,9 +16,8 @@ _TRIES = 3
 
 
 def free_memory(world: World) -> int:
-    """This rank's part of what its device has free. Every rank must ask."""
-    device = cores.machine(), world.binding.hardware
-    sharers = world.gather(device).count(device)
+    """This rank's part of what its device has free."""
+    sharers = sum(neighbour.hardware == world.binding.hardware for neighbour in world.neighbours)
     if world.device.type == "cuda":
         return torch.cuda.mem_get_info(world.device)[0] // sharers
     granted = int(os.environ.get("SLURM_MEM_PER_NODE", 0)) * 2**20 or math.inf

@@ -21,6 +21,7 @@ Section = Literal["compute", "comm", "idle", "data", "waiting"]
 class Clock:
     def __init__(self, device: torch.device, slowdown: float = 1.0) -> None:
         self.bytes_sent = 0
+        self.labelled = False  # whether sections also show in a profiler's trace
         self._on_gpu = device.type == "cuda"
         self.slowdown = slowdown
         self._seconds: dict[Section, float] = dict.fromkeys(get_args(Section), 0.0)
@@ -35,7 +36,11 @@ class Clock:
         outer = self._section
         self._enter(section)
         try:
-            yield
+            if self.labelled:
+                with torch.profiler.record_function(section):
+                    yield
+            else:
+                yield
         finally:
             self._enter(outer)
 

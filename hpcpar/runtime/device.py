@@ -22,9 +22,13 @@ class Binding:
     gpu_aware_mpi: bool = False
 
     @property
+    def host_backend(self) -> str:
+        return "gloo"
+
+    @property
     def backend(self) -> str:
         """NCCL refuses two ranks on one GPU."""
-        return "nccl" if self.device.type == "cuda" and not self.shared else "gloo"
+        return "nccl" if self.device.type == "cuda" and not self.shared else self.host_backend
 
 
 def bind(wanted: str, placement: Placement, local_rank: int) -> Binding:
@@ -51,6 +55,8 @@ def bind(wanted: str, placement: Placement, local_rank: int) -> Binding:
     )
     device = torch.device("cuda", gpu.index)
     torch.cuda.set_device(device)
+    # Otherwise a transfer that should run beside the computation queues behind it for the GPU's processors.
+    os.environ.setdefault("TORCH_NCCL_HIGH_PRIORITY", "1")
     # The slices of a MIG device can share its UUID.
     hardware = gpu.name if gpu.name.startswith("MIG-") else str(torch.cuda.get_device_properties(device).uuid)
     return Binding(device, gpu, ranks_per_gpu > 1, hardware, placement.gpu_aware_mpi)

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from hpcpar.runtime.clock import Clock, Section
+from hpcpar.runtime.streams import Staging
 
 Transfer = tuple[int, torch.Tensor]  # a peer's rank in the job, and what to send it or where to put what it sends
 
@@ -22,13 +23,17 @@ class Exchange:
     sending: list[Any]
     copies: list[tuple[torch.Tensor, torch.Tensor]]
     buffers: list[torch.Tensor]
+    staging: Staging | None = None
 
     def receive(self) -> None:
         while self.receiving:
             self.receiving.pop().wait()
-        while self.copies:
-            target, buffer = self.copies.pop()
-            target.copy_(buffer)
+        copies, self.copies = self.copies, []
+        if self.staging and copies:
+            self.staging.to_device(copies)
+        else:
+            for target, buffer in copies:
+                target.copy_(buffer)
 
     def finish(self) -> None:
         self.receive()
@@ -53,7 +58,7 @@ class Summing:
 class Group:
     def __init__(self, ranks: Sequence[int], rank: int, handle: dist.ProcessGroup | None, clock: Clock) -> None:
         """Without a `handle` nothing is sent: the rank is alone, or is only rehearsing on the meta device."""
-        self.ranks = list(ranks)
+        self.ranks = ranks if isinstance(ranks, range) else list(ranks)
         self.index = self.ranks.index(rank)
         self.size = len(self.ranks)
         self.clock = clock
@@ -74,6 +79,13 @@ class Group:
             return Summing(self.clock)
         self.clock.bytes_sent += 2 * tensor.nbytes * (self.size - 1) // self.size
         return Summing(self.clock, dist.all_reduce(tensor, group=self.handle, async_op=True))
+
+    def minimum(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Replace each element of a small, contiguous tensor with the least that any rank has there."""
+        if self.handle:
+            with self.clock.section("idle"):
+                dist.all_reduce(tensor, dist.ReduceOp.MIN, group=self.handle)
+        return tensor
 
     def all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
         """Every rank's tensor, stacked in the order of ranks."""
@@ -107,10 +119,16 @@ class Group:
     def start_exchange(self, sends: Sequence[Transfer], receives: Sequence[Transfer], tag: int = 0) -> Exchange:
         """Post all transfers as one batch: on NCCL, a send that is posted alone may block the receive behind it.
 
-        Only gloo has tags, so two ranks must list what passes between them in the same order.
+        Only gloo has tags, so two ranks must list what passes between them in the same order. All tensors
+        are on one device. NCCL moves them on a stream of its own, which waits only for what has been queued so far.
         """
-        outgoing = [self._wire(tensor) for _, tensor in sends]
-        incoming = [self._landing(tensor) for _, tensor in receives]
+        first = (sends or receives)[0][1] if sends or receives else None
+        if staging := Staging(first.device) if self.on_host and first is not None and first.is_cuda else None:
+            outgoing = staging.to_host([tensor for _, tensor in sends])
+            incoming = [staging.buffer(tensor) for _, tensor in receives]
+        else:
+            outgoing = [tensor.contiguous() for _, tensor in sends]
+            incoming = [tensor if tensor.is_contiguous() else tensor.new_empty(tensor.shape) for _, tensor in receives]
         operations = [
             dist.P2POp(operation, buffer, peer, self.handle, tag)
             for operation, transfers, buffers in ((dist.irecv, receives, incoming), (dist.isend, sends, outgoing))
@@ -122,7 +140,7 @@ class Group:
             (target, buffer) for (_, target), buffer in zip(receives, incoming, strict=True) if buffer is not target
         ]
         # gloo returns a handle for each transfer; NCCL may return one for them all.
-        return Exchange(works[: len(receives)], works[len(receives) :], copies, outgoing)
+        return Exchange(works[: len(receives)], works[len(receives) :], copies, outgoing, staging)
 
     def exchange(self, sends: Sequence[Transfer], receives: Sequence[Transfer]) -> None:
         if self.handle and (sends or receives):
@@ -132,11 +150,6 @@ class Group:
     def _wire(self, tensor: torch.Tensor) -> torch.Tensor:
         """gloo cannot send from a GPU's memory."""
         return (tensor.cpu() if self.on_host else tensor).contiguous()
-
-    def _landing(self, tensor: torch.Tensor) -> torch.Tensor:
-        if tensor.is_contiguous() and (tensor.is_cpu or not self.on_host):
-            return tensor
-        return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu" if self.on_host else tensor.device)
 
 
 class Rehearsal(Group):

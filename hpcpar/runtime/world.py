@@ -1,16 +1,20 @@
 """All the ranks of a job, joined.
 
 torch's default group is always gloo, and carries bookkeeping on the CPU. Tensors of the model travel in groups that
-`split` makes, on NCCL where each rank has a GPU of its own.
+`group` makes, on NCCL where each rank has a GPU of its own. A rank makes only the groups that it belongs to, and is
+told only what it needs of the others, so that its start does not grow with the job.
 """
 
 from __future__ import annotations
 
 import os
+import pickle
+import resource
 import socket
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -31,6 +35,7 @@ _PATIENCE = timedelta(hours=2)
 
 def rendezvous(channel: Channel, supervisor_address: str, rank: int) -> dist.Store:
     """Rank 0 opens a store on a port that the system picks, and the supervisor tells the others where it is."""
+    _allow_many_sockets()
     if rank == 0:
         loopback = supervisor_address.startswith("127.")
         server = socket.create_server((supervisor_address if loopback else "", 0), backlog=socket.SOMAXCONN)
@@ -50,6 +55,21 @@ def rendezvous(channel: Channel, supervisor_address: str, rank: int) -> dist.Sto
     return dist.TCPStore(where["address"], where["port"], timeout=_PATIENCE)
 
 
+def _allow_many_sockets() -> None:
+    """gloo connects every two ranks of a group, and many systems begin with a limit of 1,024 open files."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):  # macOS names a limit that it does not grant
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
+class Neighbour(NamedTuple):
+    """A rank on the same machine."""
+
+    launched_as: int
+    hardware: str
+    cores: frozenset[int]
+
+
 class World:
     def __init__(
         self, store: dist.Store, rank: int, size: int, binding: Binding, clock: Clock, mpi: Intracomm | None = None
@@ -61,6 +81,7 @@ class World:
         self.mpi = mpi
         self.store = store
         self._join(rank, size)
+        self.neighbours = self._meet_neighbours()  # with this rank among them
         self._require_own_gpus()
 
     def renumber(self, rank: int) -> None:
@@ -71,52 +92,80 @@ class World:
         self._join(rank, size)
 
     def _join(self, rank: int, size: int) -> None:
-        dist.init_process_group("gloo", store=self.store, rank=rank, world_size=size, timeout=_PATIENCE)
+        dist.init_process_group(
+            self.binding.host_backend, store=self.store, rank=rank, world_size=size, timeout=_PATIENCE
+        )
         self.rank = rank
         self.everyone = Group(range(size), rank, dist.group.WORLD if size > 1 else None, self.clock)
-        self._handles: dict[str, dict[frozenset[int], Any]] = {}
+        self._handles: dict[tuple[str, tuple[int, ...]], Any] = {}
 
-    def split(self, partition: Iterable[Sequence[int]], on_host: bool = False) -> Group:
-        """Make groups and return this rank's, or one of it alone. Every rank must ask for the same groups."""
-        backend = "gloo" if on_host else self.binding.backend
-        handles = self._handles.setdefault(backend, {})
-        mine: tuple[int, ...] = (self.rank,)
-        for ranks in map(tuple, partition):
-            if len(ranks) > 1 and frozenset(ranks) not in handles:
-                handles[frozenset(ranks)] = dist.new_group(sorted(ranks), timeout=_PATIENCE, backend=backend)
-            if self.rank in ranks:
-                mine = ranks
-        group = Group(mine, self.rank, handles.get(frozenset(mine)), self.clock)
-        # NCCL needs every rank of a group in its first operation, which a halo exchange would not give it.
-        group.wait_for_all(self.device)
+    def group(self, ranks: Sequence[int], on_host: bool = False) -> Group:
+        """This rank's group of these `ranks`; or one of it alone, if it is not among them. All ranks ask at once."""
+        backend = self.binding.host_backend if on_host else self.binding.backend
+        ranks = ranks if self.rank in ranks else [self.rank]
+        key = backend, tuple(sorted(ranks))
+        is_new = len(ranks) > 1 and key not in self._handles
+        if self.everyone.all_reduce(torch.tensor([int(is_new)]), "idle").item():
+            # torch names a group by its ranks and by how many groups this rank has made, and the members must arrive
+            # at one name. So where any rank makes a group, all do, if only one of themselves.
+            members, kind = (key[1], backend) if is_new else ([self.rank], self.binding.host_backend)
+            handle = dist.new_group(members, timeout=_PATIENCE, backend=kind, use_local_synchronization=True)
+            if is_new:
+                self._handles[key] = handle
+        group = Group(ranks, self.rank, self._handles.get(key), self.clock)
+        if is_new:  # NCCL connects at a group's first operation, which all must join, as they would not join a halo's
+            group.wait_for_all(self.device)
         return group
 
+    def split(self, partition: Iterable[Sequence[int]], on_host: bool = False) -> Group:
+        return self.group(next((ranks for ranks in partition if self.rank in ranks), ()), on_host)
+
     def gather(self, content: Any) -> list[Any]:
-        """Every rank's object, on every rank."""
+        """Every rank's object, on every rank. All ranks together then handle the square of their number."""
         contents: list[Any] = [None] * self.everyone.size
         dist.all_gather_object(contents, content)
         return contents
 
-    def tell(self, content: Any) -> Any:
-        """The first rank's object, on every rank."""
+    def collect(self, content: Any) -> list[Any]:
+        """Every rank's object, on the first rank; nothing on the others."""
+        contents: list[Any] = [None] * self.everyone.size if self.rank == 0 else []
+        dist.gather_object(content, contents or None, dst=0)
+        return contents
+
+    def tell(self, content: Any, teller: int = 0) -> Any:
+        """One rank's object, on every rank."""
         contents = [content]
-        dist.broadcast_object_list(contents)
+        dist.broadcast_object_list(contents, teller)
         return contents[0]
+
+    def first(self, content: Any) -> Any:
+        """The object of the first rank that has one, such as an error, on every rank; or None."""
+        nobody = self.everyone.size
+        teller = int(self.everyone.minimum(torch.tensor([nobody if content is None else self.rank])))
+        return None if teller == nobody else self.tell(content, teller)
 
     def set_threads(self, granted: int | None, workers: int) -> None:
         """Run as many threads as this rank has cores to itself, unless OMP_NUM_THREADS says otherwise."""
-        machine, mine = cores.machine(), cores.allowed_cores()
-        nearby = [theirs for where, theirs in self.gather((machine, mine)) if where == machine]
         if "OMP_NUM_THREADS" not in os.environ:
-            torch.set_num_threads(cores.thread_count(mine, nearby, granted, workers))
+            nearby = [neighbour.cores for neighbour in self.neighbours]
+            torch.set_num_threads(cores.thread_count(cores.allowed_cores(), nearby, granted, workers))
 
     def close(self) -> None:
-        self.everyone.wait_for_all(self.device)
+        if self.everyone.handle:
+            # Not with a tensor: gloo's thread might let go of it only as Python ends, and then aborts the process.
+            self.everyone.handle.barrier().wait()
         dist.destroy_process_group()
 
+    def _meet_neighbours(self) -> list[Neighbour]:
+        """Each signs its machine's list in the store, and reads it once all have."""
+        own, machine = Neighbour(self.rank, self.binding.hardware, cores.allowed_cores()), f"on/{cores.machine()}"
+        self.store.set(f"{machine}/{self.store.add(machine, 1)}", pickle.dumps(own))  # type: ignore[arg-type]
+        self.everyone.wait_for_all(self.device)
+        return [pickle.loads(self.store.get(f"{machine}/{at + 1}")) for at in range(self.store.add(machine, 0))]
+
     def _require_own_gpus(self) -> None:
-        gpus = self.gather((cores.machine(), self.binding.hardware))
-        if self.binding.backend == "nccl" and (first := gpus.index(gpus[self.rank])) != self.rank:
+        first = min(each.launched_as for each in self.neighbours if each.hardware == self.binding.hardware)
+        if self.binding.backend == "nccl" and first != self.rank:
             raise RunError(
                 f"Ranks {first} and {self.rank} were given the same GPU. Check gpus_per_node and gpu_request in the "
                 "site file. If they are meant to share it, set resources.gpus_per_rank to 1/2."

@@ -14,21 +14,25 @@ from torch.utils._pytree import tree_leaves
 from hpcpar.config.errors import InputError
 from hpcpar.config.layout import Layout
 from hpcpar.data.split import Split
+from hpcpar.runtime.group import Group
 from hpcpar.runtime.world import World
 
 
 def require_same_data(splits: dict[str, Split], layout: Layout, world: World) -> None:
-    leader = layout.replica_ranks(layout.role(world.rank).replica)[0]
+    replica = world.group(layout.replica_ranks(layout.role(world.rank).replica), on_host=True)
     for name, split in splits.items():
         # Replicas read different samples anyway, so between them only the count must agree.
-        digest = _digest(split) if layout.replica_size > 1 else 0
-        lengths, digests = zip(*world.gather((len(split), digest)), strict=True)
-        if len(set(lengths)) > 1 or digest != digests[leader]:
+        if not (_same(len(split), world.everyone) and (replica.size == 1 or _same(_digest(split), replica))):
             raise InputError(
                 "The ranks do not read the same samples. Make the dataset the same in every process: sort its list of "
                 "files, and draw random numbers from torch, numpy.random or random, which are seeded for each sample.",
                 f"data.{name}",
             )
+
+
+def _same(number: int, group: Group) -> bool:
+    least, negated_most = group.minimum(torch.tensor([number, -number])).tolist()
+    return bool(least == -negated_most)
 
 
 def _digest(split: Split) -> int:

@@ -23,7 +23,9 @@ from hpcpar.parallel.replicas.shares import Shares, apportion
 from hpcpar.parallel.spatial.tensor import Tiling
 from hpcpar.parallel.step import MicroBatch
 from hpcpar.runtime.clock import Clock
+from hpcpar.runtime.streams import upload
 from hpcpar.training.precision import Precision
+from hpcpar.training.tuning import note_shape
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,11 @@ class Intake:
         return count if self.tiling else int(self.role.local_replica >= self.layout.local_replicas - count)
 
     def place(self, batch: Batch, samples: int, filler: int = 0, seed: int = 0) -> MicroBatch:
-        inputs, targets = self.precision.place(batch.inputs), self.precision.place(batch.targets)
+        inputs, targets = batch.inputs, batch.targets
+        if self.precision.device.type == "cuda":  # cast there: a cast on the host would leave pinned memory
+            inputs, targets = upload((inputs, targets), self.precision.device)
+            note_shape(inputs)
+        inputs, targets = self.precision.place(inputs), self.precision.place(targets)
         if isinstance(inputs, torch.Tensor):
             last = self.channels_last and inputs.ndim == 4
             inputs = inputs.contiguous(memory_format=torch.channels_last if last else torch.contiguous_format)

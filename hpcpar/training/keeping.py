@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from hpcpar.results import checkpoints
@@ -11,6 +13,7 @@ from hpcpar.runtime.gate import Gate, Pause
 from hpcpar.runtime.world import World
 from hpcpar.training import storage
 from hpcpar.training.loop import Pauses, Trainer
+from hpcpar.training.profile import Tracer
 from hpcpar.training.reporting import Send
 from hpcpar.training.snapshots import Snapshots
 
@@ -23,22 +26,23 @@ def newest_intact(folder: Path, world: World) -> tuple[Path | None, dict[str, st
     """The checkpoint to go on from, and what is wrong with each newer one. The ranks share the reading."""
     damaged: dict[str, str] = {}
     for checkpoint in world.tell(checkpoints.newest_first(folder) if world.rank == 0 else None):
-        found = world.gather(storage.find_damage(checkpoint, slice(world.rank, None, world.everyone.size)))
-        if not any(found):
+        found = world.first(storage.find_damage(checkpoint, slice(world.rank, None, world.everyone.size)))
+        if found is None:
             return checkpoint, damaged
-        damaged[checkpoint.name] = next(filter(None, found))
+        damaged[checkpoint.name] = found
     return None, damaged
 
 
 class Keeper(Pauses):
     """A *place* counts the gates of a run: one before each batch of an epoch, and one after the last."""
 
-    def __init__(self, trainer: Trainer, world: World, gate: Gate, send: Send, scratch: Path) -> None:
+    def __init__(self, trainer: Trainer, world: World, gate: Gate, send: Send, scratch: Path, tracer: Tracer) -> None:
         self._trainer = trainer
         self._world = world
         self._gate = gate
         self._send = send
         self._scratch = scratch
+        self._tracer = tracer
         self._settings = trainer.feed.experiment.checkpoint
         self._steps = trainer.feed.steps("train")
         self._snapshots = Snapshots(trainer, world)
@@ -58,11 +62,13 @@ class Keeper(Pauses):
             self._send("resumed", step=step, epoch=epoch, damaged=damaged)
         self._plan_after(epoch, batch)
         self._trainer.run(self, epoch)
+        with self._gate.patiently():
+            self._tracer.close()
 
     def before_batch(self, epoch: int, batch: int) -> None:
-        # In rounds by time, a replica may come past more than one pause.
-        while pause := self._gate.reach(self._place(epoch, batch), self._planned):
-            self._take(pause)
+        self._pass_gate(epoch, batch)
+        step = epoch * self._steps + batch + self._trainer.reporter.step_offset
+        (self._tracer.before_step if batch < self._steps else self._tracer.after_steps)(step, self._pausing)
 
     def after_epoch(self, epoch: int, val_loss: float) -> None:
         improved, self._best = val_loss < self._best, min(self._best, val_loss)
@@ -70,11 +76,21 @@ class Keeper(Pauses):
         if settings.enabled and (last or settings.every == "epoch" or (improved and settings.best)):
             self._planned = self._place(epoch + 1, 0)
         self._val_loss = val_loss if settings.best and math.isfinite(val_loss) else None
-        self.before_batch(epoch + 1, 0)
+        self._pass_gate(epoch + 1, 0)
         self._val_loss = None
 
     def tick(self) -> None:
         self._gate.tick()
+
+    def _pass_gate(self, epoch: int, batch: int) -> None:
+        # In rounds by time, a replica may come past more than one pause.
+        while pause := self._gate.reach(self._place(epoch, batch), self._planned):
+            self._take(pause)
+
+    @contextmanager
+    def _pausing(self) -> Iterator[None]:
+        with self._gate.patiently(), self._trainer.reporter.pausing(), self._world.clock.section("data"):
+            yield
 
     def _place(self, epoch: int, batch: int) -> int:
         return epoch * (self._steps + 1) + batch
@@ -89,7 +105,7 @@ class Keeper(Pauses):
     def _take(self, pause: Pause) -> None:
         trainer, (epoch, batch) = self._trainer, divmod(pause.place, self._steps + 1)
         trainer.sync.settle()
-        with self._gate.patiently(), trainer.reporter.pausing(), self._world.clock.section("data"):
+        with self._pausing():
             self._world.everyone.wait_for_all(self._world.device)
             started, (values, manifest) = time.perf_counter(), self._snapshots.take(epoch, batch)
             name, error = checkpoints.name_of(epoch, manifest["step"]), None
@@ -101,4 +117,6 @@ class Keeper(Pauses):
         if pause.place == self._planned:
             self._plan_after(epoch, batch)
         if pause.stop and epoch < trainer.epochs:
+            with self._gate.patiently():
+                self._tracer.close()
             raise StoppedError

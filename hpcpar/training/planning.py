@@ -77,7 +77,7 @@ def make_plan(
             if count == counts[-1]:
                 raise
             own = []
-        if not all(world.gather(bool(own))):
+        if not world.everyone.minimum(torch.tensor([len(own)])):
             return Plan([], count, [], fits=False)
         profile, speeds = _combine(own, world, layout.replica_size)
         measured = replace(
@@ -147,23 +147,29 @@ def _best_count(counts: list[int], start: int, plan_for: Callable[[int], Plan]) 
 def _measure_hardware(experiment: Experiment, division: Division, world: World) -> tuple[Hardware, float]:
     """Each seat gets the worst that it has in any replica. The speeds are left to the profile."""
     layout, given = division.layout, experiment.parallel.pipeline.bandwidth
-    seats, replica = layout.replica_size, world.split(map(layout.replica_ranks, range(layout.replicas)))
+    seats, replica = layout.replica_size, world.group(layout.replica_ranks(layout.role(world.rank).replica))
     rates, latency = measure_links(replica, world.device) if given is None else ([0.0] * seats, 0.0)
-    rows = np.array(world.gather([*rates, latency, _USABLE_MEMORY * free_memory(world)]))
-    worst = rows.reshape(layout.replicas, seats, -1).min(0)
+    worst = _least_by_seat([*rates, latency, _USABLE_MEMORY * free_memory(world)], world, seats)
     bandwidth = worst[:, :seats] if given is None else np.array(given) * 1e9
     bandwidth = np.minimum(bandwidth, bandwidth.T)  # activations go one way and gradients the other
     np.fill_diagonal(bandwidth, np.inf)
     chunks_on_a_rank = layout.copies * len(layout.chunk_stages) // layout.stages  # which share its memory equally
-    return Hardware(np.ones(seats), bandwidth, worst[:, -1] / chunks_on_a_rank), float(np.median(rows[:, -2]))
+    return Hardware(np.ones(seats), bandwidth, worst[:, -1] / chunks_on_a_rank), float(np.median(worst[:, -2]))
+
+
+def _least_by_seat(values: list[float], world: World, seats: int) -> np.ndarray[Any, Any]:
+    """A row for each seat, with the least of each value that its ranks have in any replica."""
+    rows = torch.full((seats, len(values)), math.inf, dtype=torch.float64)
+    rows[world.rank % seats] = torch.tensor(values, dtype=torch.float64)
+    return world.everyone.minimum(rows).numpy()
 
 
 def _combine(profile: list[Layer], world: World, seats: int) -> tuple[list[Layer], np.ndarray[Any, Any]]:
     """From every rank's profile: the layers' times on the fastest rank, and each seat's speed relative to that."""
     own = torch.tensor([[layer.seconds, layer.update_seconds] for layer in profile], dtype=torch.float64)
-    totals = world.everyone.all_gather(own.sum()[None]).numpy().reshape(-1, seats)
-    times = world.everyone.all_reduce(own / own.sum()) * (totals.min() / totals.size)
-    speeds = totals.min() / totals.max(0)
+    fastest, slowest = abs(_least_by_seat([float(own.sum()), -float(own.sum())], world, seats).T)
+    times = world.everyone.all_reduce(own / own.sum()) * (fastest.min() / world.everyone.size)
+    speeds = fastest.min() / slowest
     usual = np.median(speeds)
     return (
         [replace(layer, seconds=a, update_seconds=b) for layer, (a, b) in zip(profile, times.tolist(), strict=True)],

@@ -13,6 +13,7 @@ from hpcpar.runtime.gate import Gate
 from hpcpar.runtime.world import World
 from hpcpar.training.compose import compose
 from hpcpar.training.keeping import Keeper, StoppedError, newest_intact
+from hpcpar.training.profile import Tracer
 from hpcpar.training.reporting import Send
 from hpcpar.training.weights import collect_weights, save_weights
 
@@ -43,8 +44,9 @@ def train(
         )
     if world.rank == 0:
         send("attributes", values={"train_samples": samples})
+    tracer = Tracer(experiment.train.profile, world, run.path / "profile", scratch)
     try:
-        Keeper(trainer, world, gate, send, scratch).run(checkpoint, damaged)
+        Keeper(trainer, world, gate, send, scratch, tracer).run(checkpoint, damaged)
     except StoppedError:
         send("stopped")
         return

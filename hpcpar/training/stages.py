@@ -20,7 +20,8 @@ from hpcpar.parallel.pipeline.recomputing import recomputed
 from hpcpar.parallel.pipeline.splitting import Layers, Stage
 from hpcpar.parallel.step import Forward, MicroBatch
 from hpcpar.runtime.randomness import Dice
-from hpcpar.training.tuning import store_channels_last
+from hpcpar.training.compiling import compiled, require_compilable
+from hpcpar.training.tuning import has_fixed_shapes, store_channels_last
 
 Owners = tuple[int, ...]  # the stages that use a tensor: more than one for a shared weight
 Context = Callable[[MicroBatch], AbstractContextManager[Any]]
@@ -32,10 +33,12 @@ class Division:
     """A model with its cuts. A single stage has none, and unless it recomputes, is the model itself, never traced."""
 
     def __init__(self, model: nn.Module, experiment: Experiment) -> None:
+        require_compilable(experiment)
         pipeline = experiment.parallel.pipeline
         self.model = model
         self.layout = Layout.of(experiment.parallel)
         self.recomputes = experiment.train.recompute
+        self._compiles, self._fixed_shapes = experiment.train.compile, has_fixed_shapes(experiment)
         self._pipeline = pipeline
         self._named = named_cuts(model, pipeline.split, pipeline.chunks)
         self.layers: Layers | None = None
@@ -70,10 +73,13 @@ class Division:
     ) -> Forward:
         """A chunk's layers, which run inside `context`."""
         dice, stretches = Dice(device), list[Stage]()
-        # Only a pipeline has cuts that its masks must not depend on.
-        by_layer = dice if self._pipeline.stages > 1 else None
+        compiles = self._compiles and tiles is None and device.type != "meta"
+        # Only a pipeline has cuts that its masks must not depend on. Seeding each layer would keep them from fusing.
+        by_layer = dice if self._pipeline.stages > 1 and not compiles else None
         whole: Callable[..., Any] = self.model
-        if layers := self.layers:
+        if compiles:
+            whole = self._compiled(cuts, chunk, device)
+        elif layers := self.layers:
             start, stop = [None, *cuts, None][chunk : chunk + 2]
             whole = layers.between(start, stop, by_layer).to(device)
             if self.recomputes:
@@ -87,7 +93,7 @@ class Division:
         def forward(microbatch: MicroBatch, *values: Any) -> Any:
             if not by_layer:
                 dice.start(microbatch.seed)
-                dice.roll(0)
+                dice.roll(-chunk)  # no layer has such a number, but the very first
             if stretches and torch.is_grad_enabled():
                 for stretch in stretches:
                     values = recomputed(stretch, values, tiles, partial(seeded, microbatch))
@@ -96,6 +102,16 @@ class Division:
                 return whole(*values)
 
         return forward
+
+    def _compiled(self, cuts: list[str], chunk: int, device: torch.device) -> Callable[..., Any]:
+        if self.layers is None:
+            return compiled(self.model, self._fixed_shapes)
+        start, stop = [None, *cuts, None][chunk : chunk + 2]
+        by_mode = {
+            training: compiled(self.layers.graph(start, stop, training).to(device).forward, self._fixed_shapes)
+            for training in (True, False)
+        }
+        return lambda *values: by_mode[self.model.training](*values)
 
 
 class Holding:

@@ -56,10 +56,7 @@ class StepBuilder:
         forwards = [self._forwards(role) for role in self.roles]
         if layout.stages == 1:
             return PlainStep(forwards[0][0], world.clock)
-        name, replica = (
-            self.experiment.parallel.pipeline.schedule,
-            world.split(map(layout.replica_ranks, range(layout.replicas))),
-        )
+        name, replica = self.experiment.parallel.pipeline.schedule, world.group(layout.replica_ranks(role.replica))
         if layout.shape == "single":
             seats = [self._seat(each, [each.stage], forwards[each.copy]) for each in self.roles]
             ours: Step = PipelinedStep(seats, partial(ORDERS[name], role.stage, layout.stages), replica, self._mail)
@@ -76,22 +73,17 @@ class StepBuilder:
 
     def _tiling(self, role: Role) -> Tiling | None:
         layout, spatial = self.layout, self.experiment.parallel.spatial
-        tiled = [stage for stage, grid in enumerate(layout.grids) if grid]
-        group = self.world.split(
-            layout.stage_ranks(at, stage, role.copy) for at in range(layout.replicas) for stage in tiled
-        )
-        if spatial is None or role.stage not in tiled:
-            return None
-        return Tiling(group, layout.grids[role.stage], spatial.fuse)
+        grid = layout.grids[role.stage]
+        group = self.world.group(layout.stage_ranks(role.replica, role.stage, role.copy) if grid else ())
+        return Tiling(group, grid, spatial.fuse) if spatial and grid else None
 
     def _forwards(self, role: Role) -> dict[int, Forward]:
         """For each chunk of the role's stage."""
         layout, tiling = self.layout, self.tilings[role.copy]
         norms: Callable[[MicroBatch], Any] = nullcontext
         if self.experiment.train.sync_batchnorm:
-            peers = self.world.split(
-                [rank for replica in range(layout.replicas) for rank in layout.stage_ranks(replica, stage, role.copy)]
-                for stage in range(layout.stages)
+            peers = self.world.group(
+                [rank for at in range(layout.replicas) for rank in layout.stage_ranks(at, role.stage, role.copy)]
             )
             if peers.size > (tiles := tiling.group.size if tiling else 1):
                 norms = partial(SyncBatchNorm, peers, tiling, tiles)
@@ -140,9 +132,7 @@ class StepBuilder:
         experiment, layout, world = self.experiment, self.layout, self.world
         width, count = layout.widths[0], experiment.microbatches
         # Each tile has a pipeline to itself.
-        group = world.split(
-            layout.replica_ranks(at)[tile::width] for at in range(layout.replicas) for tile in range(width)
-        )
+        group = world.group(layout.replica_ranks(self.roles[0].replica)[world.rank % width :: width])
         wire_device = torch.device("cpu") if group.on_host else world.device
         share = len(range(self.roles[0].replica, experiment.train.batch_size, layout.replicas))
         return ScheduledStep(

@@ -22,19 +22,18 @@ def write(values: dict[str, Any], manifest: dict[str, Any], folder: Path, world:
     """Each rank gives its own values. Returns what went wrong, the same on all: a full disk must not end the run."""
     tensors = dict(_as_tensor(key, value) for key, value in values.items())
 
-    def together(work: Callable[[], Any], ours: bool = True) -> tuple[list[Any], str | None]:
-        outcome: tuple[Any, str | None]
+    def together(work: Callable[[], Any], ours: bool = True) -> tuple[Any, str | None]:
+        result = failure = None
         try:
-            outcome = work() if ours else None, None
+            result = work() if ours else None
         except (OSError, dcp.CheckpointException) as error:
             causes = [cause for cause, _ in getattr(error, "failures", {}).values()]
-            outcome = None, str((causes or [error])[0])
-        results, errors = zip(*world.gather(outcome), strict=True)
-        return list(results), next(filter(None, errors), None)
+            failure = str((causes or [error])[0])
+        return result, world.first(failure)
 
     def save() -> dict[str, int]:
         dcp.save(tensors, checkpoint_id=folder)
-        own = [*folder.glob(f"__{world.rank}_*"), *folder.glob(".metadata" if world.rank == 0 else "none")]
+        own = [*folder.glob(f"__{world.rank}_*"), *[folder / ".metadata"] * (world.rank == 0)]
         return {file.name: checkpoints.checksum(file) for file in own}
 
     # Not with its parents: a run's next owner removes those, to keep the ranks of this attempt out.
@@ -42,7 +41,7 @@ def write(values: dict[str, Any], manifest: dict[str, Any], folder: Path, world:
     if error is None:
         sums, error = together(save)
     if error is None:
-        files = {name: total for each in sums for name, total in each.items()}
+        files = {name: total for each in world.collect(sums) for name, total in each.items()}
         _, error = together(partial(checkpoints.write_manifest, folder, {**manifest, "files": files}), world.rank == 0)
     return error
 

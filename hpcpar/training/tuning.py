@@ -9,8 +9,13 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from hpcpar.config.data import samples_neighbours
+from hpcpar.config.experiment import Experiment
 from hpcpar.runtime.meta import meta_batch, meta_module
 from hpcpar.training.precision import Precision
+
+_MOST_SIZES = 8
+_sizes_seen: set[torch.Size] = set()  # of this process, as cuDNN's setting is
 
 
 def suits_channels_last(model: nn.Module, example: Any, samples: float, precision: Precision) -> bool:
@@ -40,6 +45,32 @@ def choose_algorithms(deterministic: bool) -> None:
         torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = True, False
         # Some common layers, such as adaptive pools, have no such algorithm on a GPU. The rank's log names them.
         torch.use_deterministic_algorithms(True, warn_only=True)
+
+
+def set_tf32(allowed: bool | None) -> None:
+    """Through the older flags, which set the newer `fp32_precision` too. The other way round, reading them raises."""
+    if allowed is not None:
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = allowed
+
+
+def has_fixed_shapes(experiment: Experiment) -> bool:
+    """As far as the experiment shows. A short last batch does not count."""
+    parallel = experiment.parallel
+    varying = (parallel.dbs and parallel.replicas > 1) or samples_neighbours(experiment.data, experiment.model.name)
+    return not varying and parallel.pipeline.fixed_shapes is not False
+
+
+def time_convolutions(experiment: Experiment) -> None:
+    """Let cuDNN try its algorithms on each new shape, and keep the fastest."""
+    if has_fixed_shapes(experiment) and not experiment.train.deterministic:
+        torch.backends.cudnn.benchmark = True
+
+
+def note_shape(inputs: Any) -> None:
+    """Stop cuDNN's trials once the samples turn out to have many sizes: they would cost more than they gain."""
+    if torch.backends.cudnn.benchmark and isinstance(inputs, torch.Tensor):
+        _sizes_seen.add(inputs.shape[1:])
+        torch.backends.cudnn.benchmark = len(_sizes_seen) <= _MOST_SIZES
 
 
 def store_channels_last(model: nn.Module) -> None:
