@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 import shlex
+import signal
 import sys
 import time
 from dataclasses import asdict, replace
@@ -43,7 +44,7 @@ def _parse() -> argparse.Namespace:
     repeated = {"action": "append", "default": [], "metavar": "KEY=VALUE"}
     add("--set", **repeated, help="change hpcpar's experiment; a key in capitals is an environment variable")
     add("--versus", **repeated, help="add hpcpar with these changes, separated by spaces, as one more contender")
-    add("--pids", action="store_true", help="print the ranks' process ids before the first round, for a profiler")
+    add("--pids", action="store_true", help="print the ranks' process ids for a profiler, and suspend nobody")
     add("--cpu", action="store_true", help="use no GPU")
     add("--peers", type=Path, default=ROOT / ".venv-bench", metavar="DIR", help="the peers' environment")
     add("--out", type=Path, default=ROOT / "runs" / "bench", metavar="DIR", help="where the table, JSON and logs go")
@@ -75,6 +76,8 @@ def _adjusted(row: Row, options: argparse.Namespace, on_gpu: bool) -> Row:
 
 def main() -> None:
     options, results = _parse(), []
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.default_int_handler)  # suspended contenders cannot leave by themselves
     machine, out = Machine.find(options.peers, use_gpus=not options.cpu), options.out.resolve()
     for name in options.rows or ROWS:
         print(name, file=sys.stderr)

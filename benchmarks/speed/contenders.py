@@ -30,6 +30,7 @@ class Setting:
     machine: Machine
     folder: Path  # temporary, with the row's data
     logs: Path
+    profiled: bool  # a profiler cannot follow processes that are being suspended
 
 
 class Contender:
@@ -56,7 +57,7 @@ class Contender:
 
     def _open(self, ranks: int) -> tuple[Processes, str]:
         address = self.setting.folder / f"{self.name}.gate"
-        self.processes = Processes(address, ranks, self.log)
+        self.processes = Processes(address, ranks, self.log, suspends=not self.setting.profiled)
         return self.processes, str(address)
 
 

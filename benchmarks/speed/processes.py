@@ -1,4 +1,8 @@
-"""The harness's end of a contender's gates: it wakes the ranks for a turn, and times it."""
+"""The harness's end of a contender's gates: it wakes the ranks for a turn, and times it.
+
+Between turns all its processes are suspended. Ranks that only waited at their gates would still take a few percent of a
+core for gloo's polling, and a supervisor or a loader's workers could do their work in somebody else's turn.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +10,7 @@ import contextlib
 import json
 import os
 import select
+import signal
 import socket
 import subprocess
 import time
@@ -34,13 +39,14 @@ def environment(**more: str) -> dict[str, str]:
 
 def last_words(text: str) -> str:
     lines = [line.strip() for line in text.splitlines() if any(map(str.isalpha, line))]
-    return next((line for line in reversed(lines) if "Error" in line), lines[-1] if lines else "")[:300]
+    last = next((line for line in reversed(lines) if "Error:" in line), lines[-1] if lines else "")
+    return last.strip("│ ")[:300]
 
 
 class Processes:
-    def __init__(self, address: Path, ranks: int, log: Path) -> None:
+    def __init__(self, address: Path, ranks: int, log: Path, suspends: bool) -> None:
         self.reports: list[dict[str, Any]] = []  # each rank's latest
-        self._ranks, self._log = ranks, log
+        self._ranks, self._log, self._suspends = ranks, log, suspends
         self._started: list[subprocess.Popen[bytes]] = []
         self._family: list[psutil.Process] = []
         self._gates: list[IO[bytes]] = []
@@ -72,7 +78,6 @@ class Processes:
                 raise self._failure()
 
     def cpu_seconds(self) -> float:
-        self._family = self._family or self._find_family()
         total = 0.0
         for process in self._family:
             with contextlib.suppress(psutil.Error):
@@ -96,7 +101,13 @@ class Processes:
                     family += [parent := psutil.Process(started.pid), *parent.children(recursive=True)]
         return family
 
+    def _signal(self, number: int) -> None:
+        for process in self._family if self._suspends else ():
+            with contextlib.suppress(psutil.Error):
+                process.send_signal(number)
+
     def _wake(self) -> None:
+        self._signal(signal.SIGCONT)
         for gate in self._gates:
             with contextlib.suppress(OSError):  # reading tells what became of it
                 gate.write(b"\n")
@@ -111,6 +122,8 @@ class Processes:
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     self._started[0].wait(5)  # for it to say why
                 raise self._failure() from None
+        self._family = self._find_family()
+        self._signal(signal.SIGSTOP)
 
     def _wait_for(self, source: Any) -> None:
         deadline = time.monotonic() + _PATIENCE

@@ -24,7 +24,7 @@ def measure(row: Row, machine: Machine, logs: Path, show_pids: bool) -> dict[str
     with tempfile.TemporaryDirectory(prefix="bench") as folder:
         if row.case.data == "cifar":
             write_cifar(Path(folder), row.case.samples)
-        setting = Setting(row.case, machine, Path(folder), logs)
+        setting = Setting(row.case, machine, Path(folder), logs, show_pids)
         field = _Field([contender(name, entry, setting) for name, entry in row.contenders.items()])
         try:
             field.warm_up(show_pids)
@@ -58,7 +58,6 @@ class _Field:
                 _say(f"  {each.name}'s ranks: {' '.join(str(rank['pid']) for rank in each.processes.reports)}")
 
     def take_turns(self, rounds: int) -> None:
-        before = {each.name: _cpu(each) for each in self.running}
         for number in range(rounds):
             first, times = number % max(len(self.running), 1), {}
             for each in self.running[first:] + self.running[:first]:
@@ -66,11 +65,9 @@ class _Field:
                     result, cpu = self.results[each.name], _cpu(each)
                     times[each.name] = each.turn()
                     result.speeds.append(each.work / times[each.name])
-                    result.cpu_awake += _cpu(each) - cpu
+                    result.seconds += times[each.name]
+                    result.cpu_seconds += _cpu(each) - cpu
             _say(f"  {number + 1}/{rounds}  " + "  ".join(f"{n} {times[n]:.3f} s" for n in self.results if n in times))
-        for each in self.running:
-            result = self.results[each.name]
-            result.cpu_asleep = _cpu(each) - before[each.name] - result.cpu_awake
 
     def finish(self) -> None:
         for each in list(self.running):

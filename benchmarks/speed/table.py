@@ -29,11 +29,9 @@ def markdown(results: list[Result], machine: Machine) -> str:
             *_table(["Case", "Compared with", "Ratio of speeds", "Target", ""], _ratios(results)),
             "",
             *_table(
-                ["Row", "Contender", "Rounds", "Samples or commands a second", "First losses", "CPU asleep", ""],
+                ["Row", "Contender", "Rounds", "Samples or commands a second", "First losses", "Cores busy", ""],
                 _speeds(results),
             ),
-            "",
-            "CPU asleep is the part of a contender's CPU time that fell outside its own turns.",
         ]
     )
 
@@ -51,9 +49,9 @@ def _speeds(results: list[Result]) -> Iterator[list[str]]:
     for result in results:
         for at, (name, each) in enumerate(result.measured.items()):
             losses = ", ".join(f"{loss:.6f}" for loss in each.losses)
-            asleep = f"{abs(each.cpu_asleep) / (each.cpu_asleep + each.cpu_awake):.1%}" if each.cpu_awake else ""
+            cores = f"{each.cpu_seconds / each.seconds:.2f}" if each.cpu_seconds else ""
             rounds, speeds = str(len(each.speeds)), _spread(each.speeds)
-            yield [result.name * (at == 0), name, rounds, speeds, losses, asleep, each.problem or each.setup]
+            yield [result.name * (at == 0), name, rounds, speeds, losses, cores, each.problem or each.setup]
 
 
 def _spread(values: Sequence[float]) -> str:

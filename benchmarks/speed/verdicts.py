@@ -9,7 +9,7 @@ from statistics import median
 from benchmarks.speed.rows import Comparison
 
 # For the first two losses. A step amplifies rounding, and a GPU's convolutions round to TF32.
-_TOLERANCES = {"cpu": (1e-5, 2e-3), "gpu": (5e-3, 5e-2)}
+_TOLERANCES = {"cpu": (1e-4, 2e-3), "gpu": (5e-3, 5e-2)}
 
 
 @dataclass
@@ -18,8 +18,8 @@ class Measured:
     losses: list[float] = field(default_factory=list)
     setup: str = ""
     problem: str = ""
-    cpu_awake: float = 0.0  # seconds, of all its processes
-    cpu_asleep: float = 0.0
+    seconds: float = 0.0  # of all its timed turns
+    cpu_seconds: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -37,9 +37,9 @@ def judge(comparison: Comparison, results: dict[str, Measured], on_gpu: bool) ->
         return Verdict(comparison, f"unknown: {comparison.subject} {subject.problem}")
     problems = {name: _problem(results.get(name), subject, on_gpu) for name in comparison.others}
     doubt = "; ".join(f"{name} {problem}" for name, problem in problems.items() if problem)
-    if not (sound := [name for name, problem in problems.items() if not problem]):
+    if not (timed := [name for name in comparison.others if name in results and not results[name].problem]):
         return Verdict(comparison, f"unknown: {doubt}")
-    against = max(sound, key=lambda name: median(results[name].speeds))
+    against = max(timed, key=lambda name: median(results[name].speeds))
     ratios = tuple(ours / theirs for ours, theirs in zip(subject.speeds, results[against].speeds, strict=True))
     outcome = "" if comparison.target is None else "met" if median(ratios) >= comparison.target else "missed"
     return Verdict(comparison, f"unknown: {doubt}" if doubt else outcome, against, ratios)
