@@ -1,7 +1,8 @@
-"""What a site allows a job, and what it charges. `sbatch --test-only` passes a time over the limit, which then pends."""
+"""What a site allows a job, and what it charges. Slurm itself takes a job over the time limit, which then pends."""
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Iterator
 from datetime import timedelta
@@ -46,10 +47,12 @@ def limit_problems(experiment: Experiment, site: Site, placement: Placement) -> 
 
 def account_problems(site: Site) -> Iterator[Problem]:
     how = "Pass --account, or set HPCPAR_ACCOUNT."
-    if site.account is None and site.account_required:
+    named = [directive.partition("=")[2] for directive in site.directives if directive.startswith("--account=")]
+    account = named[-1] if named else site.account or os.environ.get("SBATCH_ACCOUNT")
+    if not account and site.account_required:
         yield Problem(f"Jobs here need an account. {how}", "account", f"site {site.label}")
-    elif site.account and site.account_pattern and not re.fullmatch(site.account_pattern, site.account):
-        message = f"{site.account!r} does not have the form of this site's accounts, {site.account_pattern}. {how}"
+    elif account and site.account_pattern and not re.fullmatch(site.account_pattern, account):
+        message = f"{account!r} does not have the form of this site's accounts, {site.account_pattern}. {how}"
         yield Problem(message, "account", f"site {site.label}")
 
 

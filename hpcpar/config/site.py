@@ -6,11 +6,12 @@ import difflib
 import os
 import re
 import shlex
+import string
 from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import Field, TypeAdapter, ValidationError
+from pydantic import Field
 
 from hpcpar.config.errors import InputError
 from hpcpar.config.reader import Document, read_document
@@ -27,7 +28,7 @@ from hpcpar.config.site_values import (
     Variable,
     Word,
 )
-from hpcpar.config.values import Bytes, Count, Line, Location, Moments, Whole, one_of, one_or_more
+from hpcpar.config.values import Bytes, Count, Line, Moments, Whole, one_of, one_or_more
 
 _OF_THE_NODES = ("MASTER_", "GLOO_", "NCCL_", "MPI", "OMPI_", "I_MPI_", "HYDRA_", "UCX_", "FI_")
 
@@ -96,6 +97,10 @@ class Site(Section):
         return self.launcher == "local"
 
     @property
+    def gpu_option(self) -> str | None:
+        return {"per_node": "--gpus-per-node", "gres": "--gres", "per_task": "--gpus-per-task"}.get(self.gpu_request)
+
+    @property
     def portable_env(self) -> dict[str, str]:
         """The variables that also make sense on this machine: those that do not describe the nodes' network or MPI."""
         return {name: value for name, value in self.env.items() if not name.startswith(_OF_THE_NODES)}
@@ -109,10 +114,17 @@ class Site(Section):
     def folder(self, kind: Literal["data", "runs"]) -> Path | None:
         """Expanded only now, so that a site can be read on machines that lack its variables."""
         text = self.data_dir if kind == "data" else self.runs_dir
+        return None if text is None else Path(self.expand(text, f"{kind}_dir"))
+
+    def expand(self, text: str, key: str) -> str:
+        """`~`, `$NAME` and `${NAME}` in one word, from this process's variables."""
         try:
-            return None if text is None else TypeAdapter(Location).validate_python(text)
-        except ValidationError as error:
-            raise InputError(str(error.errors()[0]["ctx"]["error"]), f"{kind}_dir", f"site {self.label}") from None
+            return os.path.expanduser(string.Template(text).substitute(os.environ))
+        except KeyError as error:
+            message = f"The variable {error.args[0]} is not set. Set it, or write $$ for a dollar sign."
+        except ValueError:
+            message = f"Only $NAME and ${{NAME}} are expanded in {text!r}. Write $$ for a dollar sign."
+        raise InputError(message, key, f"site {self.label}")
 
 
 class _Defaults(Section):
@@ -152,9 +164,13 @@ def site_in(document: Document) -> Site:
             if (option := directive.partition("=")[0]) in site.omit_directives:
                 raise InputError(f"{site.name} does not take {option}: see omit_directives. Remove it.", "directives")
         for name in site.env.keys() & site.node_env.keys():
-            raise InputError(
-                f"env sets {name} too. Keep one; `{name}: null` drops an inherited one.", f"node_env.{name}"
-            )
+            message = f"env sets {name} too. Keep one; `{name}: null` drops an inherited one."
+            raise InputError(message, f"node_env.{name}")
+        # srun can ask for a task's GPU itself. Any other request must be in the script.
+        lost = site.gpu_option in site.omit_directives and (site.gpu_request, site.launcher) != ("per_task", "srun")
+        if lost and site.gpus_per_node:
+            message = f"This needs {site.gpu_option}, which omit_directives forbids. Choose another way, or none."
+            raise InputError(message, "gpu_request")
     return site
 
 

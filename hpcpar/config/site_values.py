@@ -10,6 +10,13 @@ from pydantic import AfterValidator, BeforeValidator
 
 from hpcpar.config.values import Count, Duration, Line, one_of
 
+_EXPANSION = re.compile(
+    r"""\$\{ [^{}"'`\\]+ \}
+      | \$\(\( [^()"'`\\]* \)\)
+      | \$\( (?: [^()"'`\\\#] | '[^']*' | "[^"`\\(]*" )* \)""",
+    re.VERBOSE,
+)
+
 
 def _variable(name: str) -> str:
     if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
@@ -53,9 +60,9 @@ def _pattern(text: str) -> str:
 
 def _expandable(text: str) -> str:
     """Text for a shell's double quotes, which it must neither close nor leave open."""
-    rest = re.sub(r"\$\{[^{}\"'`\\]+\}", "", text)
-    while (shorter := re.sub(r"\$?\((?:[^()\"'`\\#]|'[^']*'|\"[^\"`\\(]*\")*\)", "", rest)) != rest:
-        rest = shorter
+    rest, found = text, 1
+    while found:  # from the innermost outwards
+        rest, found = _EXPANSION.subn("x", rest)
     if re.search(r'["`\\]|\$[({[]', rest):
         raise ValueError(
             f"{text!r} cannot stand between a shell's double quotes. Use text, $NAME, ${{NAME}} and $(command); "

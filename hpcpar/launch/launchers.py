@@ -15,16 +15,20 @@ from pathlib import Path
 from hpcpar.config.errors import InputError
 from hpcpar.config.placement import Placement
 from hpcpar.config.site import Site
+from hpcpar.launch.containers import rank_command
 
 # Whoever started us may have been a rank, and these would tell every one of ours that it is that rank.
 _INHERITED_RANK = ("HPCPAR_RANK", "OMPI_COMM_WORLD_", "MV2_COMM_WORLD_", "MPI_LOCAL", "PMI_", "PALS_")
 
 
 class Ranks:
-    """The processes that the supervisor started: one launcher, or every rank of a local job."""
+    """The processes that the supervisor started: one launcher, or every rank of a local job.
+
+    `program` is this Python, `-m`, a module and its arguments. `log` lies in the run's folder of logs.
+    """
 
     def __init__(self, site: Site, placement: Placement, needs_mpi: bool, program: list[str], log: Path) -> None:
-        environment = _environment(site, placement)
+        environment, program = _environment(site, placement), rank_command(site, program, log.parent.parent)
         if site.is_local and not needs_mpi:
             starts = [(program, {**environment, "HPCPAR_RANK": str(rank)}) for rank in range(placement.ranks)]
         else:
@@ -70,9 +74,14 @@ class Ranks:
 
 
 def launcher_command(site: Site, placement: Placement) -> list[str]:
+    arguments = [word for text in site.launcher_args for word in _words(text, placement)]
     if site.is_local or site.uses_mpirun:
-        return _mpirun(find_mpirun(site), placement)
+        return [*_mpirun(find_mpirun(site), placement), *arguments]
     if site.launcher == "srun":
+        # A step inherits these from its job, unless the script could not ask for them.
+        inherited = {"--ntasks-per-node": placement.ranks_per_node}
+        if site.gpu_request == "per_task" and placement.gpus_per_node:
+            inherited["--gpus-per-task"] = 1
         return [
             "srun",
             f"--nodes={placement.nodes}",
@@ -80,13 +89,20 @@ def launcher_command(site: Site, placement: Placement) -> list[str]:
             f"--cpus-per-task={placement.cpus_per_rank}",  # srun does not inherit it from sbatch since Slurm 22.05
             "--export=ALL",
             "--kill-on-bad-exit=1",
+            *(f"{option}={value}" for option, value in inherited.items() if option in site.omit_directives),
             *([f"--mpi={site.mpi}"] if site.mpi else []),
+            *arguments,
         ]
-    words = shlex.split(site.launcher)
-    for name in ("ranks", "nodes", "ranks_per_node", "cpus_per_rank"):
-        words = [word.replace(f"{{{name}}}", str(getattr(placement, name))) for word in words]
+    words = _words(site.launcher, placement)
     if shutil.which(words[0]) is None:
         raise InputError(f"There is no command {words[0]}. Load it in the site's setup lines.", "launcher")
+    return [*words, *arguments]
+
+
+def _words(command: str, placement: Placement) -> list[str]:
+    words = shlex.split(command)
+    for name in ("ranks", "nodes", "ranks_per_node", "cpus_per_rank"):
+        words = [word.replace(f"{{{name}}}", str(getattr(placement, name))) for word in words]
     return words
 
 

@@ -30,4 +30,7 @@ def identify(environment: Mapping[str, str]) -> Identity:
         if rank in environment and local_rank in environment:
             started = int(environment[size]) if size in environment else None
             return Identity(int(environment[rank]), int(environment[local_rank]), started)
-    raise RunError("The launcher did not tell this process its rank. Use srun or mpirun as the site's launcher.")
+    raise RunError(
+        "The launcher did not tell this process its rank. Use srun or mpirun as the site's launcher, "
+        "and no container option that clears the environment."
+    )

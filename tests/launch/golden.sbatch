@@ -20,7 +20,16 @@ trap '' USR2
 # Left over from the submitting shell, it would send the ranks to the wrong node.
 unset MASTER_ADDR
 
+# A batch shell reads no profile, which is where `module` is defined. Some profiles reset PATH.
+# shellcheck source=/dev/null
+if ! command -v module >/dev/null; then
+  submitted_path=$PATH
+  if [[ -r ${MODULESHOME:-}/init/bash ]]; then . "$MODULESHOME/init/bash"; else . /etc/profile; fi
+  PATH=$submitted_path:$PATH
+fi
+
 set -eo pipefail
+trap 'echo "The job could not be set up. This failed: $(sed -n "${LINENO}p" "${BASH_SOURCE[0]}")" >&2' ERR
 module load python
 
 export NCCL_SOCKET_IFNAME=ib0

@@ -1,0 +1,1 @@
+"""Drafting a site file, and trying one in a real job."""

@@ -1,0 +1,104 @@
+"""What the script of `site test` runs in place of the supervisor. It starts the ranks as that does.
+
+MPI is tried in a launch of its own, since a library that does not match the launcher may abort its process.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import socket
+import sys
+import tempfile
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+import psutil
+
+from hpcpar.config.errors import InputError
+from hpcpar.config.placement import Placement
+from hpcpar.config.site import Site, read_stored_site
+from hpcpar.launch.channel import Channel
+from hpcpar.launch.launchers import Ranks
+from hpcpar.launch.sites.findings import FINDINGS, PLAN, Findings, Launch, Rank
+from hpcpar.results.atomic import replacing
+from hpcpar.results.run_directory import RunDirectory, tail
+
+_PATIENCE = {"torch": 240.0, "mpi": 60.0}  # seconds; a first import from a shared disk can take minutes
+_LAST_WORDS = 2.0  # for which the other ranks are still heard after one has failed
+
+
+def try_site(run: RunDirectory) -> Findings:
+    site, placement = read_stored_site(run.site), Placement(**json.loads((run.path / PLAN).read_text()))
+    interfaces = [name for name, state in psutil.net_if_stats().items() if state.isup and not name.startswith("lo")]
+    findings = Findings(torch=_launch(site, placement, run, "torch"), interfaces=interfaces)
+    _save(findings, run)
+    if len(findings.torch.ranks) == placement.ranks:
+        findings.mpi = mpi = _launch(site, placement, run, "mpi")
+        _save(findings, run)
+        if site.launcher == "srun" and mpi.mpi_library and not mpi.is_one_world(placement.ranks):
+            for plugin in sorted({"pmix", "pmi2"} - {site.mpi or ""}, reverse="Open MPI" in mpi.mpi_library):
+                other = site.model_copy(update={"mpi": plugin})
+                if _launch(other, placement, run, "mpi", f"-{plugin}").is_one_world(placement.ranks):
+                    findings.working_mpi = plugin
+                    _save(findings, run)
+                    break
+    return findings
+
+
+def _save(findings: Findings, run: RunDirectory) -> None:
+    with replacing(run.path / FINDINGS) as temporary:
+        temporary.write_text(findings.model_dump_json(indent=1), encoding="utf-8")
+
+
+def _launch(site: Site, placement: Placement, run: RunDirectory, task: str, variant: str = "") -> Launch:
+    launch, log = Launch(), run.logs / f"{task}{variant}.log"
+    try:
+        with ExitStack() as stack:
+            contact = stack.enter_context(tempfile.NamedTemporaryFile("w", dir=run.path, prefix="contact-"))
+            channel = Channel(placement.nodes)
+            json.dump({**channel.contact, "task": task, "placement": dataclasses.asdict(placement)}, contact)
+            contact.flush()
+            program = [sys.executable, "-m", "hpcpar.training.site_probe", contact.name]
+            ranks = Ranks(site, placement, task == "mpi", program, log)
+            stack.callback(ranks.end)
+            stack.callback(channel.close)
+            _follow(launch, channel, ranks, placement.ranks, time.monotonic() + _PATIENCE[task])
+    except InputError as error:
+        launch.error = str(error)
+    launch.log = tail(log, lines=8)
+    return launch
+
+
+def _follow(launch: Launch, channel: Channel, ranks: Ranks, size: int, deadline: float) -> None:
+    store = None
+    while sum(rank.done for rank in launch.ranks.values()) < size:
+        ended, messages = ranks.ended, channel.receive(0.1)
+        for number, message in messages:
+            rank, kind = launch.ranks.setdefault(number, Rank()), message.pop("kind")
+            if kind == "found":
+                launch.ranks[number] = rank.model_copy(update=message)
+            elif kind == "hello":
+                rank.host = message["host"]
+                if store:
+                    channel.send(number, store)
+            elif kind == "store":
+                address = channel.address if rank.host == socket.gethostname() else rank.host
+                channel.send_to_all(store := {"address": address, "port": message["port"]})
+            elif kind == "done":
+                rank.done = True
+            elif (kind == "failure" or (kind == "gone" and not rank.done)) and not launch.error:
+                launch.error = f"Rank {number}: {message.get('text', 'It died.')}"
+                deadline = time.monotonic() + _LAST_WORDS
+        if ended and not messages:
+            launch.error = launch.error or f"{ranks.bad_exit() or 'The launcher ended'} before all ranks had reported."
+            return
+        if time.monotonic() > deadline:
+            launch.timed_out = not launch.error
+            launch.error = launch.error or f"The ranks did not finish in time; {len(launch.ranks)} of {size} started."
+            return
+
+
+if __name__ == "__main__":
+    try_site(RunDirectory(Path(sys.argv[1])))

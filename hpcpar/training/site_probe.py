@@ -1,0 +1,143 @@
+"""The ranks of `hpcpar site test`: `python -m hpcpar.training.site_probe CONTACT_FILE`.
+
+They start as training's ranks do, and report each fact as soon as they have it, since the next step may kill them.
+"""
+
+from __future__ import annotations
+
+import array
+import importlib
+import json
+import os
+import socket
+import statistics
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from hpcpar.config.placement import Placement
+from hpcpar.runtime import cores
+from hpcpar.runtime.channel import Channel
+from hpcpar.runtime.errors import RunError
+from hpcpar.runtime.gpus import choose_gpu, visible_gpus
+from hpcpar.runtime.identity import Identity, identify
+from hpcpar.runtime.startup import importing_torch
+
+if TYPE_CHECKING:
+    from hpcpar.runtime.device import Binding
+
+_BYTES = 32 * 2**20
+_ROUNDS = 5
+
+
+def main(contact_file: Path) -> None:
+    contact = json.loads(contact_file.read_text())
+    try:
+        identity = identify(os.environ)
+        channel = Channel(contact, identity.rank)
+    except RunError as error:
+        sys.exit(str(error))
+    try:
+        placement = Placement(**contact["placement"])
+        if contact["task"] == "mpi":
+            _try_mpi(placement, channel)
+        else:
+            _look_around(placement, identity, channel)
+            _try_torch(placement, identity, channel, contact["address"])
+    except Exception as error:
+        traceback.print_exc()
+        channel.fail(str(error) if isinstance(error, RunError) else f"{type(error).__name__}: {error}", echo=False)
+    channel.send("done")
+
+
+def _look_around(placement: Placement, identity: Identity, channel: Channel) -> None:
+    visible = visible_gpus(os.environ)
+    channel.send(
+        "found",
+        host=socket.gethostname(),
+        node=os.environ.get("SLURMD_NODENAME"),
+        python=sys.executable,
+        cores=sorted(cores.allowed_cores()),
+        visible=visible,
+    )
+    if identity.started not in (None, placement.ranks):
+        raise RunError(
+            f"The launcher started {identity.started} ranks, but the job has {placement.ranks}. "
+            "In the site's launcher command, write {ranks} for their number."
+        )
+    if placement.ranks_per_gpu and visible and not placement.local:
+        channel.send("found", gpu=choose_gpu(visible, identity.local_rank, placement.ranks_per_gpu).name)
+
+
+def _try_torch(placement: Placement, identity: Identity, channel: Channel, address: str) -> None:
+    with importing_torch():
+        import torch
+
+        from hpcpar.runtime.clock import Clock
+        from hpcpar.runtime.world import World, rendezvous
+
+        importlib.import_module("hpcpar.training.running")  # and with it all that training needs
+    built_for = "amd" if torch.version.hip else "nvidia" if torch.version.cuda else None
+    channel.send("found", torch=str(torch.__version__), built_for=built_for)
+    binding = _bind(placement, identity, channel)
+    rank, size = identity.rank, placement.ranks
+    world = World(rendezvous(channel, address, rank), rank, size, binding, Clock(binding.device))
+    # Half the job away, a rank's peer is on another node. All pairs send at once, as they do in training.
+    pair = world.split([(first, first + size // 2) for first in range(size // 2)])
+    tensor = torch.zeros(_BYTES // 4, device=binding.device)
+    if pair.size > 1:
+        speed = _bytes_per_second(lambda: pair.all_reduce(tensor)[0].item())
+        channel.send("found", bandwidth=speed, backend=binding.backend)
+    world.close()
+
+
+def _bind(placement: Placement, identity: Identity, channel: Channel) -> Binding:
+    """Without a usable GPU, the rest can still be tried on the CPU."""
+    import torch
+
+    from hpcpar.runtime.device import Binding, bind
+
+    if placement.ranks_per_gpu and not placement.local and not torch.cuda.is_available():
+        return Binding(torch.device("cpu"))
+    binding = bind("auto", placement, identity.local_rank)
+    if binding.gpu:
+        torch.ones(8, device=binding.device).sum().item()  # a build may find a GPU that it has no kernels for
+        properties = torch.cuda.get_device_properties(binding.device)
+        channel.send("found", gpu=binding.gpu.name, gpu_name=properties.name, gpu_memory=properties.total_memory)
+    return binding
+
+
+def _try_mpi(placement: Placement, channel: Channel) -> None:
+    import mpi4py
+
+    mpi4py.rc.initialize, mpi4py.rc.finalize = False, True  # name the library first: starting it may abort
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError):
+        return
+    library = MPI.Get_library_version().strip("\0").splitlines()[0].split(",")[0]
+    channel.send("found", mpi_library=" ".join(library.split()))
+    MPI.Init_thread()
+    world = MPI.COMM_WORLD
+    channel.send("found", mpi_size=world.Get_size())
+    if (size := world.Get_size()) == placement.ranks > 1:
+        pair, numbers = world.Split(world.Get_rank() % (size // 2)), array.array("f", bytes(_BYTES))
+        channel.send("found", mpi_bandwidth=_bytes_per_second(lambda: pair.Allreduce(MPI.IN_PLACE, numbers)))
+    MPI.Finalize()
+
+
+def _bytes_per_second(sum_with_peer: Callable[[], Any]) -> float:
+    """To sum a buffer, each of two ranks sends as many bytes as it holds. The first round only connects them."""
+    seconds = []
+    for _ in range(1 + _ROUNDS):
+        start = time.perf_counter()
+        sum_with_peer()
+        seconds.append(time.perf_counter() - start)
+    return _BYTES / statistics.median(seconds[1:])
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv.pop()))

@@ -1,0 +1,17 @@
+# Leonardo Booster, at CINECA, from its documentation.
+# It has not been run there: try it with `hpcpar site test leonardo`.
+# What is marked "unconfirmed" was seen only in users' scripts, or is our own choice.
+name: leonardo
+description: CINECA Leonardo Booster
+source: https://docs.hpc.cineca.it
+
+partition: boost_usr_prod
+gpus_per_node: 4
+gpu_request: gres # unconfirmed
+gpu_vendor: nvidia
+gpu_memory: 64G
+cpus_per_node: 32
+
+targets:
+  boost_usr_prod: {max_time: 24h}
+  boost_qos_dbg: {qos: boost_qos_dbg, max_time: 30m} # unconfirmed

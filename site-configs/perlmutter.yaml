@@ -1,0 +1,25 @@
+# Perlmutter's GPU nodes, at NERSC, from its documentation of 2024.
+# It has not been run there: try it with `hpcpar site test perlmutter`.
+# What is marked "unconfirmed" was seen only in users' scripts, or is our own choice.
+name: perlmutter
+description: NERSC Perlmutter
+source: https://docs.nersc.gov
+
+# Accounts for GPUs may end in _g (unconfirmed, so it is not checked).
+constraint: gpu
+gpus_per_node: 4
+gpu_request: per_node
+gpu_vendor: nvidia
+gpu_memory: 40G
+cpus_per_node: 128 # threads
+
+# Load this module before you install hpcpar too, so that the job's Python is the one with NERSC's PyTorch.
+setup: [module load pytorch]
+# Or run the ranks in shifter:
+#   directives: [--image=YOUR_IMAGE]
+#   container: shifter
+
+targets: # unconfirmed, and their limits are not known
+  regular: {qos: regular}
+  debug: {qos: debug}
+  preempt: {qos: preempt}

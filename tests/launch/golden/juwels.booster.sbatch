@@ -1,0 +1,34 @@
+#!/bin/bash
+#SBATCH --job-name=test
+#SBATCH --account=project_1
+#SBATCH --partition=booster
+#SBATCH --time=00:30:00
+#SBATCH --nodes=3
+#SBATCH --ntasks=10
+#SBATCH --ntasks-per-node=4
+#SBATCH --cpus-per-task=12
+#SBATCH --gres=gpu:4
+#SBATCH --output=/runs/test/logs/job.log
+#SBATCH --open-mode=append
+#SBATCH --signal=B:USR2@120
+#SBATCH --requeue
+
+# The warning before the time limit is for the supervisor, and would kill this shell.
+trap '' USR2
+# Left over from the submitting shell, it would send the ranks to the wrong node.
+unset MASTER_ADDR
+
+set -eo pipefail
+trap 'echo "The job could not be set up. This failed: $(sed -n "${LINENO}p" "${BASH_SOURCE[0]}")" >&2' ERR
+
+export NCCL_SOCKET_IFNAME=ib0
+export GLOO_SOCKET_IFNAME=ib0
+
+set -u
+MASTER_ADDR="${SLURMD_NODENAME}i"
+export MASTER_ADDR
+set +u
+
+# The supervisor starts the ranks. It replaces this shell, so that Slurm's signals reach it.
+cd /runs/test || exit 1
+exec /venv/bin/python -m hpcpar.launch.supervisor /runs/test
