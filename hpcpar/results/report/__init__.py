@@ -1,0 +1,1 @@
+"""`hpcpar report`: one HTML page that needs nothing but a browser."""
