@@ -1,35 +1,81 @@
-"""Mistakes that lie between keys: each value is valid, but together they cannot run, or one of them does nothing."""
+"""Mistakes that lie between keys: each value is valid, but together they cannot run."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from operator import attrgetter
+import os
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 from hpcpar.config.data import data_problems
 from hpcpar.config.errors import InputError, Problem
-from hpcpar.config.experiment import Experiment, Parallel
+from hpcpar.config.experiment import Experiment, Parallel, Train, experiment_in
+from hpcpar.config.idle import idle_settings as idle_settings
 from hpcpar.config.layout import Layout
 from hpcpar.config.pipelines import plan_problems, schedule_problems
+from hpcpar.config.reader import Document
+from hpcpar.config.schema import InvalidKeys, in_order
 
 MAX_RANKS = 1_000_000
 
+# Any valid values, for the required keys of a file in which they are wrong.
+_STAND_INS: dict[str, Any] = {
+    "name": "any",
+    "model": "any",
+    "data": "synthetic",
+    "train": {"epochs": 1, "batch_size": 1},
+}
+
+
+def consistent_experiment(document: Document, folder: Path) -> Experiment:
+    """The experiment; or all its mistakes at once, with those between the keys that are themselves valid."""
+    try:
+        experiment = experiment_in(document, folder)
+    except InvalidKeys as error:
+        wrong = {".".join(key.split(".")[: 1 + key.startswith("train.")]) for key in error.doubtful}
+        between = _between(experiment_in(_without(document, wrong), folder), wrong)
+        located = [replace(problem, place=document.place_of(problem.key)) for problem in between]
+        raise InputError.of(in_order([*error.problems, *located])) from None
+    with document.locating():
+        require_consistent(experiment)
+    return experiment
+
 
 def require_consistent(experiment: Experiment) -> None:
-    if problems := [
-        *_paths(experiment),
-        *data_problems(experiment.data),
-        *_layout(experiment),
-        *_tiles(experiment.parallel),
-        *(list(_batch(experiment)) or schedule_problems(experiment)),
-        *plan_problems(experiment),
-    ]:
+    if problems := _between(experiment, set()):
         raise InputError.of(problems)
 
 
+def _without(document: Document, wrong: set[str]) -> Document:
+    data = {key: value for key, value in document.data.items() if key in Experiment.model_fields and key not in wrong}
+    written = data["train"] if isinstance(data.get("train"), dict) else {}
+    train = {key: value for key, value in written.items() if key in Train.model_fields and f"train.{key}" not in wrong}
+    return Document(document.name, _STAND_INS | data | {"train": _STAND_INS["train"] | train})
+
+
+def _between(experiment: Experiment, wrong: set[str]) -> list[Problem]:
+    """A rule is passed over if a default or a stand-in, in place of a key that is wrong, could make it complain."""
+    rules: list[tuple[str, Callable[[Experiment], Iterable[Problem]]]] = [
+        ("workdir", _paths),
+        ("workdir data", lambda each: data_problems(each.data)),
+        ("parallel train.batch_size", _layout),
+        ("parallel", lambda each: _tiles(each.parallel)),
+        ("parallel train.batch_size train.accumulate", lambda each: list(_batch(each)) or schedule_problems(each)),
+        ("parallel", plan_problems),
+    ]
+    return [
+        problem
+        for reads, rule in rules
+        if not any(key in wrong or key.partition(".")[0] in wrong for key in reads.split())
+        for problem in rule(experiment)
+    ]
+
+
 def _paths(experiment: Experiment) -> Iterator[Problem]:
-    if not experiment.workdir.is_dir():
-        yield Problem(f"There is no folder {experiment.workdir}.", "workdir")
+    if not os.path.isdir(experiment.workdir):
+        yield Problem(f"There is no folder {experiment.workdir}. Make it, or name another.", "workdir")
 
 
 def _layout(experiment: Experiment) -> Iterator[Problem]:
@@ -126,60 +172,3 @@ def _batch(experiment: Experiment) -> Iterator[Problem]:
             f"Use fewer micro-batches, or set train.batch_size to {parts * local}.",
             "parallel.pipeline.local_replicas",
         )
-
-
-def idle_settings(experiment: Experiment) -> list[Problem]:
-    """Warnings for settings that can have no effect, wherever and however the experiment is run.
-
-    A key at its default is never named, since a run's resolved file spells out every default.
-    """
-    return [
-        Problem(f"This has no effect, since {reason}. Remove it{f', or {other}' if other else ''}.", key)
-        for keys, reason, other in _idle(experiment)
-        for key in keys
-        if _differs_from_default(experiment, key)
-    ]
-
-
-def _differs_from_default(experiment: Experiment, key: str) -> bool:
-    parent, _, name = key.rpartition(".")
-    section = attrgetter(parent)(experiment)
-    return bool(getattr(section, name) != type(section).model_fields[name].get_default(call_default_factory=True))
-
-
-def _idle(experiment: Experiment) -> Iterator[tuple[list[str], str, str]]:
-    """Keys, why they do nothing, and what would change that."""
-    parallel, pipeline, train, data = (
-        experiment.parallel,
-        experiment.parallel.pipeline,
-        experiment.train,
-        experiment.data,
-    )
-    if parallel.replicas == 1:
-        keys = ["parallel.dbs", "parallel.averaging", *["train.sync_batchnorm"] * (pipeline.local_replicas == 1)]
-        yield keys, "there is one replica", "raise parallel.replicas"
-    elif parallel.dbs and (parallel.dbs.max_share or 0) >= train.batch_size:
-        yield ["parallel.dbs.max_share"], f"the whole batch is {train.batch_size} samples", "lower it"
-    elif parallel.averaging and experiment.optimizer.name == "sgd" and not experiment.optimizer.args.get("momentum"):
-        yield ["parallel.averaging.reset_momentum"], "SGD has no momentum", "set optimizer.args.momentum"
-    if not any(Layout.of(parallel).grids):
-        yield ["parallel.spatial"], "the grid has one tile", "use a grid such as 2x2"
-    if pipeline.stages == 1:
-        names = ["schedule", "split", "fixed_shapes", "speeds", "bandwidth"]
-        names += ["microbatches"] * (pipeline.microbatches == "auto")
-        yield [f"parallel.pipeline.{name}" for name in names], "there is one stage", "raise parallel.pipeline.stages"
-    if train.device == "cpu" or experiment.resources.gpus_per_rank == 0:
-        yield ["train.tf32"], "the job runs on CPU", ""
-    elif train.precision == "fp64":
-        yield ["train.tf32"], "train.precision is fp64", ""
-    if data.name == "synthetic":
-        yield ["data.root"], "synthetic data is generated", "change data.name"
-    if data.train and not (data.val or data.test):
-        yield ["data.eval_limit"], "there is nothing to validate or test on", "add data.val"
-    for name, keys in (("checkpoint", ["every", "keep"]), ("snapshot", ["max_size", "exclude"])):
-        if not getattr(experiment, name).enabled:
-            yield [f"{name}.{key}" for key in keys], f"{name}.enabled is false", ""
-    if (stalls := experiment.faults.stalls) and not (stalls.probability and stalls.seconds[-1]):
-        yield ["faults.stalls"], "its probability or its seconds are 0", ""
-    if (stragglers := experiment.faults.stragglers) and not (stragglers.probability and stragglers.seconds[-1]):
-        yield ["faults.stragglers"], "its probability or its seconds are 0", ""

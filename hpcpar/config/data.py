@@ -2,28 +2,34 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Annotated, Any
 
-from pydantic import Field, PlainSerializer, PlainValidator, model_validator
+from pydantic import Field, TypeAdapter, ValidationError, model_validator
+from pydantic_core import core_schema
 
 from hpcpar.config import datasets
 from hpcpar.config.component import Component
-from hpcpar.config.errors import Problem
+from hpcpar.config.errors import Problem, shown
 from hpcpar.config.imports import is_import_path
-from hpcpar.config.reader import Plain, interpret
-from hpcpar.config.schema import Section
+from hpcpar.config.schema import Section, described
 from hpcpar.config.values import Arguments, Count, Location, Size, Whole, one_of, one_or_more
+
+_SWITCH = TypeAdapter(bool)
 
 
 class Normalize(Section):
-    mean: Annotated[list[float], one_or_more, Field(min_length=1)]
-    std: Annotated[list[Annotated[float, Field(gt=0)]], one_or_more, Field(min_length=1)]
+    mean: Annotated[list[float], one_or_more, Field(min_length=1)] = described("One for all channels, or one for each.")
+    std: Annotated[list[Annotated[float, Field(gt=0)]], one_or_more, Field(min_length=1)] = described(
+        "One for all channels, or one for each."
+    )
 
 
 class Augment(Section):
-    crop: Whole = 0
-    flip: bool = False
+    crop: Whole = described("Pad each side with so many black pixels, and cut back at random.", 0)
+    flip: bool = described("Mirror half of the images from left to right.", False)
 
     @model_validator(mode="before")
     @classmethod
@@ -31,41 +37,53 @@ class Augment(Section):
         return {"crop": 4, "flip": True} if data == {} else data
 
 
-def _switch_or(section: type[Section], example: str) -> tuple[PlainValidator, PlainSerializer]:
-    def parse(value: Any) -> Any:
-        if isinstance(switch := interpret(Plain(value)) if isinstance(value, str) else value, bool):
-            return switch
-        if isinstance(value, dict | section) or is_import_path(str(value)):
-            return section.model_validate(value)
-        raise ValueError(f"Expected true, false or {example}, but got {value!r}.")
+@dataclass(frozen=True)
+class _SwitchOr:
+    """True, false or a section. A union would report a mistake once for each of its members."""
 
-    return PlainValidator(parse), PlainSerializer(lambda v: v if isinstance(v, bool) else v.model_dump())
+    section: type[Section]
+    example: str
 
+    def parse(self, value: Any) -> Any:
+        if isinstance(value, dict | self.section) or (isinstance(value, str) and is_import_path(value)):
+            return self.section.model_validate(value)
+        try:
+            return _SWITCH.validate_python(value)
+        except ValidationError:
+            raise ValueError(f"Expected true, false or {self.example}, but got {shown(value)}.") from None
 
-_NORMALIZE = _switch_or(Normalize, "{mean: 0.5, std: 0.5}")
-_AUGMENT = _switch_or(Augment, "{crop: 4, flip: true}")
-_TEST = _switch_or(Component, "{name: module:factory}")
+    def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> core_schema.CoreSchema:
+        return core_schema.no_info_wrap_validator_function(
+            lambda value, _: self.parse(value),
+            handler(source),
+            serialization=core_schema.plain_serializer_function_ser_schema(
+                lambda value: value if isinstance(value, bool) else value.model_dump()
+            ),
+        )
 
 
 class Data(Section):
-    name: Annotated[str, one_of(*datasets.SOURCES)] | None = None
-    args: Arguments = Field(default_factory=dict)
-    root: Location | None = None
-    train: Component | None = None
-    val: Component | None = None
-    test: Annotated[bool | Component, _TEST[0], _TEST[1]] = False
-    limit: Count | None = None
-    eval_limit: Count | None = None
-    shuffle: bool = True
-    size: Size | None = None
-    normalize: Annotated[bool | Normalize | None, _NORMALIZE[0], _NORMALIZE[1]] = None
-    augment: Annotated[bool | Augment, _AUGMENT[0], _AUGMENT[1]] = False
-    workers: Whole = 0
+    short_for = "name"
 
-    @model_validator(mode="before")
-    @classmethod
-    def _name_alone(cls, data: Any) -> Any:
-        return {"name": data} if isinstance(data, str) else data
+    name: Annotated[str, one_of(*datasets.SOURCES)] | None = described("A built-in source.", None)
+    args: Arguments = described("For synthetic, hdf5, text and graph.", factory=dict)
+    root: Location | None = described("The source's folder or file. ~ and $VARIABLES are expanded.", None)
+    train: Component | None = described("Your own training dataset.", None)
+    val: Component | None = described("Your own validation dataset.", None)
+    test: Annotated[bool | Component, _SwitchOr(Component, "{name: module:factory}")] = described(
+        "A dataset of your own, or true for a built-in source's test split. It is evaluated once, at the end.", False
+    )
+    limit: Count | None = described("Train on a seeded random subset of this size.", None)
+    eval_limit: Count | None = described("Validate and test on a seeded random subset of this size.", None)
+    shuffle: bool = described("With false, samples are taken in order.", True)
+    size: Size | None = described("Resize to 224, 480x640 (height x width) or 64x96x96.", None)
+    normalize: Annotated[bool | Normalize | None, _SwitchOr(Normalize, "{mean: 0.5, std: 0.5}")] = described(
+        "Standardise by the dataset's published statistics, by {mean: M, std: S}, or not at all.", None
+    )
+    augment: Annotated[bool | Augment, _SwitchOr(Augment, "{crop: 4, flip: true}")] = described(
+        "Random crops and flips of the training images. true means {crop: 4, flip: true}.", False
+    )
+    workers: Annotated[Whole, Field(le=1024)] = described("Processes for each rank that read ahead.", 0)
 
 
 def samples_neighbours(data: Data, model_name: str) -> bool:
@@ -74,13 +92,13 @@ def samples_neighbours(data: Data, model_name: str) -> bool:
 
 
 def data_problems(data: Data) -> Iterator[Problem]:
-    if data.name == "image_folder" and not (data.root and data.root.is_dir()):
+    if data.name == "image_folder" and not (data.root and os.path.isdir(data.root)):
         cause = f"There is no folder {data.root}." if data.root else "image_folder needs it."
         yield Problem(f"{cause} Name the folder that holds a folder for each class.", "data.root")
-    if data.name in ("hdf5", "graph") and not (data.root and data.root.is_file()):
+    if data.name in ("hdf5", "graph") and not (data.root and os.path.isfile(data.root)):
         cause = f"There is no file {data.root}." if data.root else f"{data.name} needs it."
         yield Problem(f"{cause} Name the {'HDF5' if data.name == 'hdf5' else '.npz'} file.", "data.root")
-    if data.name == "text" and not (data.root and data.root.exists()):
+    if data.name == "text" and not (data.root and os.path.exists(data.root)):
         cause = f"There is no file or folder {data.root}." if data.root else "text needs it."
         yield Problem(f"{cause} Name a text file, or the folder that holds train.txt.", "data.root")
     if data.name in ("text", "graph"):

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import difflib
+import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass
+
+MOST_SHOWN = 30  # problems of one error
 
 
 @dataclass(frozen=True)
@@ -14,7 +17,8 @@ class Problem:
     place: str = ""  # as in `exp.yaml:14`; a `Document` fills it in from the key
 
     def __str__(self) -> str:
-        return ": ".join(part for part in (self.place, self.key, self.message) if part)
+        message = "\n".join(clipped(line, 1000) for line in self.message.split("\n"))
+        return ": ".join(part for part in (clipped(self.place, 400), clipped(self.key, 120), message) if part)
 
 
 class InputError(Exception):
@@ -31,12 +35,37 @@ class InputError(Exception):
         return error
 
     def __str__(self) -> str:
-        return "\n".join(map(str, self.problems))
+        more = ["There are more problems. Fix these first."] * (len(self.problems) > MOST_SHOWN)
+        return "\n".join([*map(str, self.problems[:MOST_SHOWN]), *more])
+
+
+def clipped(text: str, most: int) -> str:
+    """Without its middle if it is long, and with escapes for what a terminal would hide or obey."""
+    if len(text) > most:
+        text = f"{text[: most // 2]}...{text[-(most // 2) :]}"
+    return "".join(each if each.isprintable() or each == "\t" else repr(each)[1:-1] for each in text)
+
+
+def shown(value: object) -> str:
+    """A value of the user's, as a message names it."""
+    if isinstance(value, dict | list):
+        return "a section" if isinstance(value, dict) else "a list"
+    return "null" if value is None else clipped(repr(value), 80)
+
+
+def folded(word: str) -> str:
+    """What is left of a name without its letter case, hyphens and underscores."""
+    return "".join(filter(str.isalnum, unicodedata.normalize("NFKC", word[:100]).lower()))
+
+
+def nearest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
+    known = {folded(choice): choice for choice in choices}
+    return next((known[near] for near in difflib.get_close_matches(folded(word), known, 1, cutoff)), None)
 
 
 def suggest(word: str, choices: Iterable[str], most: int = 16) -> str:
     """A sentence that offers the nearest choice, or else lists them."""
     known = list(choices)
-    if near := difflib.get_close_matches(word.lower(), known, n=1):
-        return f"Did you mean {near[0]}?"
+    if near := nearest(word, known):
+        return f"Did you mean {near}?"
     return f"Choose from: {', '.join(known[:most])}{', ...' if len(known) > most else '.'}"

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, Field, model_validator
 
 from hpcpar.config.errors import Problem
-from hpcpar.config.schema import Section
+from hpcpar.config.schema import Section, described
 from hpcpar.config.values import Count, Whole, one_or_more
 
 Factor = Annotated[float, Field(ge=1)]
@@ -25,10 +25,10 @@ Seconds = Annotated[list[Annotated[float, Field(ge=0)]], one_or_more, AfterValid
 
 
 class Episode(Section):
-    replica: Whole
-    factor: Factor
-    start: Whole = 0
-    stop: Count | None = None
+    replica: Whole = described("The replica that is slowed, from 0.")
+    factor: Factor = described("How many times slower it computes.")
+    start: Whole = described("The first slow step.", 0)
+    stop: Count | None = described("The step at which it recovers. By default it never does.", None)
 
     @model_validator(mode="after")
     def _lasts(self) -> Episode:
@@ -38,22 +38,24 @@ class Episode(Section):
 
 
 class Stalls(Section):
-    probability: Probability = 0.1
-    seconds: Seconds = Field([5, 5])
+    probability: Probability = described("That a replica stalls in an epoch.", 0.1)
+    seconds: Seconds = described("Of a stall: one number, or the least and the most.", [5, 5])
 
 
 class Stragglers(Section):
-    probability: Probability = 0.1
-    seconds: Seconds = Field([5, 10])
-    epochs: Annotated[list[Count], one_or_more, AfterValidator(_span)] = Field([4, 20])
+    probability: Probability = described("That a replica which is well begins to straggle in an epoch.", 0.1)
+    seconds: Seconds = described("Lost in each epoch: one number, or the least and the most.", [5, 10])
+    epochs: Annotated[list[Count], one_or_more, AfterValidator(_span)] = described(
+        "That it lasts: one number, or the least and the most.", [4, 20]
+    )
 
 
 class Faults(Section):
-    slowdown: dict[Whole, Factor] = Field(default_factory=dict)
-    rank_slowdown: dict[Whole, Factor] = Field(default_factory=dict)
-    episodes: list[Episode] = Field(default_factory=list)
-    stalls: Stalls | None = None
-    stragglers: Stragglers | None = None
+    slowdown: dict[Whole, Factor] = described("{1: 3} makes replica 1 compute three times slower.", factory=dict)
+    rank_slowdown: dict[Whole, Factor] = described("{1: 3} makes rank 1 compute three times slower.", factory=dict)
+    episodes: list[Episode] = described("Slowdowns from one step up to another.", factory=list)
+    stalls: Stalls | None = described("Replicas pause at random steps.", None)
+    stragglers: Stragglers | None = described("Replicas lose time for some epochs, at random.", None)
 
     def factor(self, replica: int, rank: int) -> float:
         """The slowdown that lasts for the whole run."""

@@ -7,25 +7,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hpcpar.config.errors import InputError
 from hpcpar.config.experiment import read_experiment
 from hpcpar.config.shipped import shipped
 from hpcpar.config.site import read_site
 from hpcpar.launch.job import Job
 
-HEAD = "name: x\nmodel: {name: lenet}\ndata: {name: synthetic}\n"
-BASE = HEAD + "train: {epochs: 1, batch_size: 64}\n"
-
-
-def read(text, *overrides, site="generic"):
-    Path("exp.yaml").write_bytes(text if isinstance(text, bytes) else text.encode())
-    return Job.read(Path("exp.yaml"), site, overrides).experiment
-
-
-def refusal(text, *overrides, site="generic"):
-    with pytest.raises(InputError) as caught:
-        read(text, *overrides, site=site)
-    return str(caught.value)
+from support.reading import BASE, HEAD, read, refusal
 
 
 @pytest.mark.parametrize(
@@ -122,11 +109,6 @@ def test_set_changes_and_adds_keys_and_takes_the_blame_for_them():
 )
 def test_times_are_read_as_slurm_reads_them(text, minutes):
     assert read(f"{BASE}resources:\n  time: {text}\n").resources.time == timedelta(minutes=minutes)
-
-
-@pytest.mark.parametrize("name", ["no", "3.10", "1e3", "007"])
-def test_a_text_field_keeps_what_was_typed(name):
-    assert read(BASE.replace("name: x", f"name: {name}")).name == name
 
 
 def test_usual_spellings_are_understood():
