@@ -59,6 +59,10 @@ def _experiment() -> Schema:
 
 def _site() -> Schema:
     schema = _file(Site, "A site for hpcpar")
+    # These two have a short form that their types do not show.
+    times, signal = schema["properties"]["max_time"], schema["properties"]["warning_signal"]
+    times |= {"type": ["object", *times["additionalProperties"]["type"]]}
+    signal["anyOf"].insert(-1, {"type": "string", "pattern": f"^({any_case('sigusr1', 'sigusr2')})$"})
     keys = {key: {"$ref": f"#/properties/{key}"} for key in schema["properties"]}
     schema["properties"]["extends"] = {
         "description": "A site's name or file, with or without :TARGET, whose keys this file changes.",

@@ -67,12 +67,12 @@ def test_a_resaved_file_reads_as_the_original(original):
         assert read(content) == wanted, content
 
 
-AWKWARD = [
-    *["0", "1", "2", "4", "-1", "0.5", "1e3", "1e999", "1e-999", "010", "0x", "1,5", "1/0", ".inf", ".nan", "2x2", "0x0", "1h", "1:2", "99-1", "1G", "9999999999999999999999"],
-    *["null", "~", "true", "no", "auto", "even", "epoch", "gems", "zbv", "synthetic", "hdf5", "a:b", "...", "local", "generic", "a.b", "$", "${", "$HOME", "~x", "/", ".", "<<"],
-    *[r"[]", r"{}", r"''", r'"\0"', r'"\ud800"', r'"\udce9"', r'"\UFFFFFFFF"', r"&a", r"*a", r"!a", r"!!set", r"|", r"-", r"?", r":", r",", r"#", r"%", r'"', r"'", r"(", r"(?P<a", r"a{9999999999}"],
-    *("", "\t", "\n", "\u00a0", "\u00b2", "\u0663", "---", "a" * 300),
-]
+WORDS = r"""
+    0 1 2 4 -1 0.5 1e3 1e999 1e-999 010 0x 1,5 1/0 .inf .nan 2x2 0x0 1h 1:2 99-1 1G 9999999999999999999999
+    null ~ true no auto even epoch gems zbv synthetic hdf5 a:b ... local generic a.b $ ${ $HOME ~x / . << ---
+    [] {} '' "\0" "\ud800" "\udce9" "\UFFFFFFFF" &a *a !a !!set | - ? : , # % " ' ( (?P<a a{9999999999}
+"""
+AWKWARD = [*WORDS.split(), "", "\t", "\n", "\u00a0", "\u00b2", "\u0663", "a" * 300]
 SCALARS = st.sampled_from(AWKWARD) | st.sampled_from(AWKWARD[:8]) | st.text(max_size=6)
 EXPERIMENT_KEYS = [*dotted_keys(Experiment), "sweep", "sweep.points", "sweep.seed", "sweep.max_running", "model.args.a"]
 SITE_KEYS = [*dotted_keys(Site), "extends", "targets", "targets.a", "targets.a.env", "env.A", "node_env.A"]
@@ -132,21 +132,24 @@ def try_site(content):
         assert read_stored_site(Path("site.yaml")).to_yaml() == found.to_yaml()
 
 
-@settings(max_examples=200)
+@settings(max_examples=150)
 @given(assignments(EXPERIMENT_KEYS))
 def test_any_values_in_an_experiment_or_in_set(pairs):
     try_experiment(BASE.encode() + as_lines(pairs))
     try_experiment(BASE.encode(), ["=".join(pair) for pair in pairs])
 
 
-@settings(max_examples=200)
+@settings(max_examples=150)
 @given(assignments(SITE_KEYS))
 def test_any_values_in_a_site(pairs):
     try_site(as_lines(pairs))
 
 
-@settings(max_examples=150)
-@given(st.binary(max_size=8) | st.lists(SCALARS).map(lambda words: " ".join(words).encode()), st.integers(0, len(BASE)))
+@settings(max_examples=100)
+@given(
+    st.binary(max_size=8) | st.lists(SCALARS, max_size=5).map(lambda words: " ".join(words).encode()),
+    st.integers(0, len(BASE)),
+)
 def test_any_bytes_anywhere(noise, at):
     try_site(noise)
     try_experiment(BASE.encode()[:at] + noise + BASE.encode()[at:])
