@@ -10,6 +10,7 @@ from typing import Any
 
 from hpcpar.config.errors import MOST_SHOWN, InputError, Problem, clipped
 from hpcpar.config.scalars import BOOLEANS, Plain, is_null
+from hpcpar.config.scalars import dump as dump
 from hpcpar.config.syntax import MAX_DEPTH, TOO_MUCH, Source, decoded
 from hpcpar.config.tree import Tree
 

@@ -185,8 +185,13 @@ def _path(value: Any) -> Any:
         or re.search("[\0\ud800-\udc7f\udd00-\udfff]", value)
     ):
         raise ValueError(f"Expected a path, but got {shown(value)}.")
-    path = os.path.expanduser(re.sub(r"\$\$|\$(\w+)|\$\{(\w+)\}|\$[{(]", _variable, value))
-    if value.startswith("~") and path.startswith("~"):
+    return expanded(value)
+
+
+def expanded(text: str) -> str:
+    """With `~`, `$NAME` and `${NAME}` replaced. What cannot be raises a ValueError."""
+    path = os.path.expanduser(re.sub(r"\$\$|\$(\w+)|\$\{(\w+)\}|\$[{(]", _variable, text))
+    if text.startswith("~") and path.startswith("~"):
         raise ValueError(f"There is no home folder {shown(path.partition('/')[0])}. Write ~/ for your own.")
     return path
 
