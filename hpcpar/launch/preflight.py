@@ -1,49 +1,112 @@
-"""Finds on the login node the mistakes that only torch can see. It asks a process of its own, `training.checker`."""
+"""Finds on the login node what would fail on the nodes. What only torch can see, it asks `training.checker`."""
 
 from __future__ import annotations
 
-import json
 import os
+import pickle
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from hpcpar.config.consistency import idle_settings
 from hpcpar.config.errors import InputError, Problem
+from hpcpar.config.findings import Findings, Question
+from hpcpar.config.limits import limit_problems
+from hpcpar.launch.admission import Admission
 from hpcpar.launch.job import Job
 from hpcpar.results.run_directory import tail
 
 _WAY_OUT = "If this works only on the nodes, pass --no-check."
+_SAYING = "Checking the model, the data and the layout."
+# Points that differ only in these are built once. An optimiser takes any rate that the schema does.
+_HARMLESS: Any = {
+    **dict.fromkeys(("name", "seed", "faults", "checkpoint", "snapshot"), True),
+    "optimizer": {"lr"},
+    "train": {"clip_grad_norm"},
+    "resources": {"time", "budget", "retries", "watchdog"},
+}
 
 
 def require_sound(jobs: Sequence[Job], say: Callable[[str], None], code: Path | None = None) -> list[str]:
     """Raise what is wrong with a job or a sweep's points, and return warnings. `code` is a snapshot to import from."""
-    say("Checking the model, the data and the layout.")
-    warnings = []
-    for job in {job.experiment.changed({"seed": 0, "optimizer.lr": None}).to_yaml(): job for job in jobs}.values():
-        with job.document.locating():
-            warnings += check(job, lambda _: None, code=code)["warnings"]
-    return list(dict.fromkeys(warnings))
+    say(_SAYING)
+    findings = examine(jobs, code)
+    if problems := gathered(jobs, [each.problems for each in findings]):
+        raise InputError.of([*problems, Problem(_WAY_OUT)])
+    return list(map(str, gathered(jobs, [each.warnings for each in findings])))
 
 
-def check(job: Job, say: Callable[[str], None], shrink: bool = False, code: Path | None = None) -> dict[str, Any]:
-    """Build the data, model, loss, optimiser and layout. With `shrink`, also find a small `size` that they accept."""
-    say("Checking the model, the data and the layout.")
+def check(job: Job, say: Callable[[str], None], shrink: bool = False) -> dict[str, Any]:
+    """For a trial on this machine, where the site's limits do not matter. With `shrink`, find a small image `size`."""
+    say(_SAYING)
+    (findings,) = _ask([Question(job.experiment, None, shrink)], job, None)
+    if findings.problems:
+        raise InputError.of([*findings.problems, Problem(_WAY_OUT)])
+    return {"size": findings.size, "warnings": [warning.message for warning in findings.warnings]}
+
+
+def examine(jobs: Sequence[Job], code: Path | None = None) -> list[Findings]:
+    """All that can be found about each job, at its file and line."""
+    kinds = [repr((job.experiment.model_dump(exclude=_HARMLESS), job.experiment.optimizer.lr is None)) for job in jobs]
+    distinct = dict(zip(reversed(kinds), reversed(jobs), strict=True))
+    questions = [Question(job.experiment, job.site) for job in distinct.values()]
+    answers, admission, results = dict(zip(distinct, _ask(questions, jobs[0], code), strict=True)), Admission(), []
+    for kind, job in zip(kinds, jobs, strict=True):
+        built, limits = answers[kind], list(limit_problems(job.experiment, job.site, job.placement))
+        slurm = Findings() if limits else admission.ask(job)  # it would only say the same in other words
+        results.append(
+            replace(
+                built,
+                problems=_located(job, [*built.problems, *limits, *slurm.problems]),
+                warnings=_located(job, [*built.warnings, *idle_settings(job.experiment), *slurm.warnings]),
+                notes=[*built.notes, *slurm.notes],
+            )
+        )
+    return results
+
+
+def gathered(jobs: Sequence[Job], problems: Sequence[list[Problem]]) -> list[Problem]:
+    """Each once. One that only some points of a sweep have names them."""
+    points: dict[Problem, list[int]] = {}
+    for point, own in enumerate(problems):
+        for problem in own:
+            points.setdefault(problem, []).append(point)
+    return [
+        problem if len(some) >= len(jobs) else replace(problem, message=f"{_which(jobs, some)}: {problem.message}")
+        for problem, some in points.items()
+    ]
+
+
+def _which(jobs: Sequence[Job], points: list[int]) -> str:
+    values = ", ".join(f"{key}={value}" for key, value in jobs[points[0]].point.items())
+    return f"At point {points[0]} ({values})" + f" and {len(points) - 1} more" * (len(points) > 1)
+
+
+def _located(job: Job, problems: Iterable[Problem]) -> list[Problem]:
+    return [
+        each if each.place or not each.key else replace(each, place=job.document.place_of(each.key))
+        for each in problems
+    ]
+
+
+def _ask(questions: list[Question], job: Job, code: Path | None) -> list[Findings]:
     with tempfile.TemporaryDirectory(prefix="hpcpar-check-") as name:
-        question, answer, log = (Path(name, file) for file in ("experiment.yaml", "answer.json", "check.log"))
-        question.write_text(job.experiment.to_yaml(), encoding="utf-8")
-        command = [sys.executable, "-m", "hpcpar.training.checker", str(question), str(answer), *["--shrink"] * shrink]
+        asked, answered, log = (Path(name, file) for file in ("questions", "answers", "check.log"))
+        asked.write_bytes(pickle.dumps(questions))
+        command = [sys.executable, "-m", "hpcpar.training.checker", str(asked), str(answered)]
+        environment = {"OMP_NUM_THREADS": "2", **os.environ, **job.site.portable_env}  # a login node is shared
+        environment |= {"HPCPAR_CODE": str(code)} if code else {}
         with log.open("wb") as output:
-            environment = {"OMP_NUM_THREADS": "2", **os.environ, **job.site.portable_env}  # a login node is shared
-            environment |= {"HPCPAR_CODE": str(code)} if code else {}
-            subprocess.run(command, cwd=name, env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
-        if not answer.exists():
-            raise InputError(f"The check before submission crashed.{tail(log)}\n{_WAY_OUT}")
-        findings: dict[str, Any] = json.loads(answer.read_text())
-    if crash := findings.get("crash"):
-        raise InputError(f"Building this failed. {_WAY_OUT}\n{crash['traceback'].rstrip()}", crash["key"])
-    if findings["problems"]:
-        raise InputError.of(Problem(**problem) for problem in findings["problems"])
+            done = subprocess.run(
+                command, cwd=name, env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output
+            )
+        if not answered.exists():
+            how = "was killed, perhaps for its memory" if done.returncode == -9 else "crashed"
+            crash = Problem(f"The process that builds the model and the data {how}.{tail(log)}")
+            return [Findings([crash]) for _ in questions]
+        findings: list[Findings] = pickle.loads(answered.read_bytes())
     return findings

@@ -1,155 +1,238 @@
-"""The check before submission. It builds all that the ranks would, and runs a tiled layout on the meta device."""
+"""The check before submission. It builds all that the ranks would, without weights, and runs it on the meta device."""
 
 from __future__ import annotations
 
+import math
+import re
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 import torch
-from torch import nn
-from torch.utils._pytree import tree_map_only
 
-import hpcpar.parallel.spatial.rules  # noqa: F401
-from hpcpar.config.errors import InputError
+import hpcpar
+from hpcpar.config import imports
+from hpcpar.config.errors import InputError, Problem
 from hpcpar.config.experiment import Experiment
+from hpcpar.config.findings import Findings, Question
 from hpcpar.config.layout import Layout
-from hpcpar.data.split import Split, is_dense
-from hpcpar.parallel.pipeline.boundary import require_crossable
-from hpcpar.parallel.pipeline.solver import Hardware
-from hpcpar.parallel.regions import cut, fits
-from hpcpar.parallel.spatial.tensor import TiledTensor, Tiling, explaining
+from hpcpar.config.memory import ERROR, Estimate, in_units
+from hpcpar.config.site import Site
+from hpcpar.config.values import crossed
+from hpcpar.parallel.pipeline.allocations import tensors_in
+from hpcpar.parallel.regions import fits
 from hpcpar.parallel.step import MicroBatch
-from hpcpar.runtime.clock import Clock
-from hpcpar.runtime.group import Rehearsal
-from hpcpar.runtime.meta import meta_batch, meta_module
-from hpcpar.training import components, surveying
-from hpcpar.training.feed import tile_region
+from hpcpar.runtime.meta import meta_batch
+from hpcpar.training import components, fitting, surveying
+from hpcpar.training.footprint import Estimator
+from hpcpar.training.hollow import META, example_of, hollow_model
+from hpcpar.training.labels import require_known_labels
 from hpcpar.training.objective import Objective, Tally
-from hpcpar.training.planning import candidate_cuts, choose
 from hpcpar.training.precision import Precision
 from hpcpar.training.rates import Rates
-from hpcpar.training.stages import Division
+from hpcpar.training.rehearsing import Rehearser, Subject
 
-_META = torch.device("meta")
-_SAMPLES = 7  # a number that no other dimension is likely to have
+_ODD_SAMPLES = 7  # a number that no other dimension is likely to have
 _SMALL_SIDES = {2: (128, 256, 512), 3: (32, 64, 128)}  # tried in turn, for images and for volumes
-
-
-class CrashError(Exception):
-    """The user's own code raised; the argument is the key that names it."""
-
-
-@contextmanager
-def _building(key: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError:
-        raise
-    except (Exception, SystemExit) as error:
-        raise CrashError(key) from error
+_FEW_WEIGHTS, _FEW_INPUTS = 3 * 10**7, 2**19  # elements; a model and a micro-batch within both may run for real
+_NEEDS_VALUES = re.compile(r"meta|fake|data.dependent|data pointer|storage|same device", re.IGNORECASE)
+_NEEDS_A_GPU = re.compile(r"cuda|nvidia|gpu|triton|\bhip\b|rocm", re.IGNORECASE)
+_OURS = tuple(str(Path(module.__file__ or "").parent) for module in (torch, hpcpar))
 
 
 def check(experiment: Experiment, shrink: bool = False) -> dict[str, Any]:
     """Raise what is wrong, and return `warnings`. With `shrink`, also a smaller image `size` that the model accepts."""
-    precision = Precision(experiment.train.precision, _META)
-    with _building("data"):
-        splits = components.open_data(experiment)
-        inputs, targets = {name: split.example() for name, split in splits.items()}["train"]
-    with _building("model"):
-        model = components.build_model(experiment, splits["train"], inputs, precision.dtype)
-    with _building("loss"):
-        components.build_criterion(experiment.loss)
-    with _building("optimizer"):
-        optimizer = components.build_optimizer(experiment.optimizer, list(model.parameters()), fusable=False)
-        steps = -(-len(splits["train"]) // experiment.train.batch_size)
-        Rates(experiment.optimizer.lr_schedule, optimizer, experiment.train.epochs, steps)
-    _check_layout(experiment, model, precision.place(inputs), precision.place(targets))
-    size = _small_size(experiment, splits["train"], inputs, precision) if shrink else None
-    return {"size": size, "warnings": surveying.warnings(experiment, model)}
+    findings = examine(Question(experiment, None, shrink))
+    findings.require_sound()
+    return {"size": findings.size, "warnings": [warning.message for warning in findings.warnings]}
 
 
-def _check_layout(experiment: Experiment, model: nn.Module, inputs: Any, targets: Any) -> None:
-    surveying.require_splittable_batch(experiment, model)
-    division = Division(model, experiment)
-    layout, cuts = division.layout, division.unmeasured_cuts()
-    surveying.runs_in_torch(experiment, model, inputs)
-    if layout.local_replicas > 1 and experiment.parallel.pipeline.split == "auto":
-        with suppress(Exception):  # not every model can run without values
-            cuts = _workable_cuts(experiment, division, meta_batch(inputs, _SAMPLES), meta_batch(targets, _SAMPLES))
-    division.owners(cuts)
-    if layout.grids[0]:
+def examine(question: Question) -> Findings:
+    """Every problem that the others do not hide."""
+    examination = _Examination(question.experiment)
+    if subject := examination.build():
+        with examination.noting("model"):
+            examination.rehearse(subject)
+            if question.site:
+                examination.weigh(subject, question.site)
+        if question.shrink and not examination.findings.problems:
+            examination.findings.size = _small_size(question.experiment, subject)
+    return examination.findings
+
+
+class _Examination:
+    def __init__(self, experiment: Experiment) -> None:
+        self.experiment, self.findings = experiment, Findings()
+        self._dtype = Precision(experiment.train.precision, META).dtype
+        self._process = 0
+        self._runs = True  # without values
+
+    @contextmanager
+    def noting(self, key: str) -> Iterator[None]:
+        """What is raised becomes a problem; at `key`, if it comes from the user's own code."""
         try:
-            _rehearse_tiles(experiment, meta_module(model), cuts, meta_batch(inputs, _SAMPLES), targets)
+            yield
+        except InputError as error:
+            self.findings.problems += [each for each in error.problems if each not in self.findings.problems]
+        except (Exception, SystemExit) as error:
+            self.findings.problems.append(Problem(f"This raised {_in_words(error)}", key))
+
+    def build(self) -> Subject | None:
+        experiment, examples, model, scores = self.experiment, None, None, False
+        imports.enter(experiment.workdir)
+        with self.noting("data"):
+            splits = components.open_data(experiment)
+            examples = {name: example_of(split) for name, split in splits.items()}
+        with self.noting("model"):
+            if examples:
+                model = hollow_model(experiment, splits["train"], examples["train"][0], self._dtype)
+            elif imports.is_import_path(experiment.model.name):
+                imports.resolve(experiment.model.name, "model")
+        self._process = psutil.Process().memory_info().rss
+        with self.noting("loss"):
+            components.build_criterion(experiment.loss)
+            scores = True
+        with self.noting("optimizer"):
+            # Real, since an optimiser may look at its weights, or at their device.
+            weights: list[torch.Tensor] = [
+                torch.nn.Parameter(torch.zeros([min(n, 2) for n in each.shape], dtype=each.dtype), each.requires_grad)
+                for each in (model.parameters() if model is not None else ())
+            ]
+            optimizer = components.build_optimizer(experiment.optimizer, weights, fusable=False)
+            if examples:
+                steps = -(-len(splits["train"]) // experiment.train.batch_size)
+                Rates(experiment.optimizer.lr_schedule, optimizer, experiment.train.epochs, steps)
+        if model is None or not examples or not scores:
+            return None
+        self.findings.warnings += [Problem(text, "parallel.dbs") for text in surveying.warnings(experiment, model)]
+        return Subject(model, splits, examples)
+
+    def rehearse(self, subject: Subject) -> None:
+        experiment = self.experiment
+        with self.noting("model"):
+            surveying.require_splittable_batch(experiment, subject.model)
+        rehearser = Rehearser(experiment, subject)
+        samples = rehearser.samples(experiment.microbatches)
+        try:
+            _run_layout(rehearser)
         except InputError:
             raise
-        except Exception:  # not every model can run without values; the ranks will find whatever is wrong with it
-            traceback.print_exc()
+        except Exception as error:
+            self._judge(error, subject, samples)
+            self._runs = False
+            self.findings.notes.append(
+                "The model or the loss cannot run without values or a GPU, so its shapes, tiles and activations are "
+                f"not checked. It raised {_in_words(error)}"
+            )
+        if rehearser.objective.by_labels and len(rehearser.output_shape) > 1:
+            with self.noting("data"):
+                ignored = getattr(components.build_criterion(experiment.loss), "ignore_index", -100)
+                require_known_labels(subject.splits, rehearser.output_shape[1], ignored)
 
+    def _judge(self, error: Exception, subject: Subject, samples: int) -> None:
+        """Raise, if a failure on the meta device would also be one on the nodes. A small model is simply tried."""
+        text, experiment = str(error), self.experiment
+        if _NEEDS_A_GPU.search(text) and not _NEEDS_VALUES.search(text):
+            return
+        inputs, targets = subject.examples["train"]
+        elements = samples * sum(tensor.numel() for tensor in tensors_in(inputs))
+        if elements > _FEW_INPUTS or sum(weight.numel() for weight in subject.model.parameters()) > _FEW_WEIGHTS:
+            if isinstance(error, NotImplementedError) or _NEEDS_VALUES.search(text):
+                return
+            raise error
+        precision = Precision("fp64" if self._dtype == torch.float64 else "fp32", torch.device("cpu"))
+        model = components.build_model(experiment, subject.splits["train"], inputs, self._dtype)
+        objective = Objective(components.build_criterion(experiment.loss), precision, targets, False, tiles=1)
+        least = 2 if experiment.train.sync_batchnorm else 1
+        try:
+            for name, split in subject.splits.items():
+                batch = split.read(np.arange(min(max(samples, least), len(split))), 0)
+                model.train(name == "train")
+                with torch.set_grad_enabled(name == "train"):
+                    outputs = model(precision.place(batch.inputs))
+                    objective.total(MicroBatch(None, precision.place(batch.targets), samples), outputs, Tally())
+        except Exception as real:
+            if not _NEEDS_A_GPU.search(str(real)):
+                raise
 
-def _workable_cuts(experiment: Experiment, division: Division, inputs: Any, targets: Any) -> list[str]:
-    """Not every cut can lead into local replicas. The planner finds those that can."""
-    precision, objective = _without_values(experiment, targets)
-    surveyor, ranks = (
-        surveying.Surveyor(experiment, precision, objective, False, Clock(_META)),
-        division.layout.replica_size,
-    )
-    assert division.layers and surveyor.tiling
-    tile = _first_tile(inputs, tuple(range(2 - inputs.ndim, 0)), surveyor.tiling)
-    with torch.device(_META):
-        profile = surveyor.profile(
-            division.layers, candidate_cuts(experiment, division), MicroBatch(tile, targets, _SAMPLES)
+    def weigh(self, subject: Subject, site: Site) -> None:
+        experiment, findings = self.experiment, self.findings
+        estimator = Estimator(experiment, subject, site, self._process, self._runs)
+        try:
+            estimate = estimator.estimate(experiment)
+        except Exception as error:  # the forward pass has run, so this is more likely the mimicry's fault
+            findings.notes.append(f"Activations are not estimated: the attempt raised {_in_words(error)}")
+            estimator.runs = False
+            estimate = estimator.estimate(experiment)
+        findings.estimate = estimate
+        if estimate.device.kind == "GPU" and math.prod(estimator.largest) >= 2**31:
+            message = (
+                f"A rank makes a tensor of {crossed(estimator.largest)}, which has 2^31 elements or more. Some GPU "
+                "kernels fail there, such as grouped convolutions and upsampling. Use more tiles or micro-batches."
+            )
+            findings.warnings.append(Problem(message, "parallel"))
+        if not estimate.worst.fits:
+            # Compiling fuses operations, and so keeps less than is estimated.
+            certain = estimate.worst.overflows and not (experiment.train.compile and estimate.worst is estimate.device)
+            if estimate.worst.fraction > 1 and estimator.runs:
+                rehearse = lambda tried: _run_layout(Rehearser(tried, subject))  # noqa: E731
+                findings.suggestion = fitting.suggest(estimator, estimate, rehearse)
+            (findings.problems if certain else findings.warnings).append(self._shortage(estimate, certain))
+
+    def _shortage(self, estimate: Estimate, certain: bool) -> Problem:
+        fill, found = estimate.worst, self.findings.suggestion
+        who = "A rank needs" if fill.ranks == 1 else f"The {fill.ranks} ranks of a {fill.kind} need"
+        why = ", since each builds the whole model there" * (fill is estimate.host)
+        text = (
+            f"{who} {'about' if estimate.complete else 'at least'} {in_units(fill.bytes)}{why}, "
+            f"and a {fill.kind} has {in_units(fill.capacity or 0)}. "
         )
-    boundless = Hardware(np.ones(ranks), np.full((ranks, ranks), np.inf), np.full(ranks, np.inf))
-    return choose(experiment, division, profile, boundless, latency=0).cuts
+        text += "" if certain else f"The estimate may be off by {ERROR:.0%}, so this may not fit. "
+        if found:
+            size = f"{found.ranks} rank{'s' * (found.ranks > 1)} on {found.nodes} node{'s' * (found.nodes > 1)}"
+            text += f"This fits, with {in_units(found.bytes)} and {size}: {' '.join(found.options)} {found.caveat}"
+        elif certain:
+            text += "No layout that fits was found. Use a smaller model, batch or image, or a larger device."
+        return Problem(text.strip(), "parallel")
 
 
-def _without_values(experiment: Experiment, targets: Any) -> tuple[Precision, Objective]:
-    precision = Precision("fp64" if experiment.train.precision == "fp64" else "fp32", _META)
-    return precision, Objective(components.build_criterion(experiment.loss), precision, targets, False, tiles=1)
+def _run_layout(rehearser: Rehearser) -> None:
+    """Training and evaluation, at each size of micro-batch that may fail in a way of its own."""
+    experiment, subject, layout = rehearser.experiment, rehearser.subject, rehearser.layout
+    cuts, samples = rehearser.division.unmeasured_cuts(), rehearser.samples(experiment.microbatches)
+    surveying.runs_in_torch(experiment, subject.model, rehearser.precision.place(subject.examples["train"][0]))
+    if layout.local_replicas > 1:  # not every cut can lead into local replicas; the planner finds those that can
+        with suppress(Exception):
+            cuts = rehearser.plan(_ODD_SAMPLES, math.inf)
+    rehearser.division.owners(cuts)
+    rehearser.run(cuts, samples)
+    for split in subject.splits.keys() - {"train"}:
+        rehearser.run(cuts, samples, split)
+    if layout.local_replicas > 1:
+        rehearser.run(cuts, _ODD_SAMPLES)
+    left = len(subject.splits["train"]) % experiment.train.batch_size
+    if left and layout.replicas == 1 and samples > 1 and left % samples == 1 and surveying.batch_norms(subject.model):
+        try:
+            rehearser.run(cuts, 1)
+        except ValueError as error:
+            message = f"An epoch ends in a micro-batch of one sample. {error}. Change this, or data.limit."
+            raise InputError(message, "train.batch_size") from None
 
 
-def _rehearse_tiles(experiment: Experiment, model: nn.Module, cuts: list[str], inputs: Any, targets: Any) -> None:
-    """Run the tiled stages as their first tiles would, and the loss too if it is theirs."""
-    division, objective = Division(model, experiment), _without_values(experiment, targets)[1]
-    layout, batch = division.layout, MicroBatch(None, None, _SAMPLES)
-    tilings = [
-        Tiling(Rehearsal(layout.widths[stage], _META), grid)
-        for stage in layout.chunk_stages
-        if (grid := layout.grids[stage])
-    ]
-    extent = tuple(inputs.shape[2:]) if isinstance(inputs, torch.Tensor) else ()
-    tile_region(extent, tilings[0].grid, 0)
-    dims, targets = tuple(range(-len(extent), 0)), meta_batch(targets, _SAMPLES)
-    for training in (True, False):
-        model.train(training)
-        values: Any = (_first_tile(inputs, dims, tilings[0]),)
-        with torch.device(_META):
-            for chunk, tiling in enumerate(tilings):
-                values = tree_map_only(TiledTensor, partial(_retile, tiling), values)
-                values = division.forward(cuts, chunk, _META, tiling, lambda _: explaining(model))(batch, *values)
-                if chunk < len(cuts):
-                    dealt = chunk == len(tilings) - 1 and layout.local_replicas > 1
-                    require_crossable(values, _SAMPLES if dealt else None)
-            if len(tilings) > len(cuts):
-                tile = _first_tile(targets, dims, tilings[-1]) if is_dense(targets, extent) else targets
-                objective.total(MicroBatch(None, tile, _SAMPLES), values, Tally())
+def _in_words(error: BaseException) -> str:
+    """With the last lines of the user's own code that led to it."""
+    frames = traceback.extract_tb(error.__traceback__)
+    theirs = [frame for frame in frames if not frame.filename.startswith((*_OURS, "<")) and frame.name != "__exit__"]
+    lines = "".join(traceback.format_list(theirs[-3:]))
+    return f"{''.join(traceback.format_exception_only(error)).strip()}\n{lines}".rstrip()
 
 
-def _retile(tiling: Tiling, x: TiledTensor) -> torch.Tensor:
-    return _first_tile(x, x.dims, tiling)
-
-
-def _first_tile(like: torch.Tensor, dims: tuple[int, ...], tiling: Tiling) -> torch.Tensor:
-    whole = torch.empty(like.shape, dtype=like.dtype, device=_META, requires_grad=like.requires_grad).clone()
-    extent = [like.shape[dim] for dim in dims]
-    return tiling.wrap(cut(whole, dims, tiling.box(extent)), dims, extent) if fits(extent, tiling.grid) else whole
-
-
-def _small_size(experiment: Experiment, train: Split, inputs: Any, precision: Precision) -> tuple[int, ...] | None:
+def _small_size(experiment: Experiment, subject: Subject) -> tuple[int, ...] | None:
+    inputs, precision = subject.examples["train"][0], Precision(experiment.train.precision, META)
     if not (isinstance(inputs, torch.Tensor) and inputs.is_floating_point()):
         return None
     for side in _SMALL_SIDES.get(inputs.ndim - 2, ()):
@@ -158,9 +241,9 @@ def _small_size(experiment: Experiment, train: Split, inputs: Any, precision: Pr
             break
         smaller = inputs.new_zeros((*inputs.shape[:2], *size))
         with suppress(Exception):  # a model with a classifier for one size, or with too many halvings, refuses it
-            model = components.build_model(experiment, train, smaller, precision.dtype)
-            with torch.device(_META):
-                meta_module(model).train()(meta_batch(precision.place(smaller)))
+            model = hollow_model(experiment, subject.splits["train"], smaller, precision.dtype)
+            with META:
+                model.train()(meta_batch(precision.place(smaller)))
             if not (grid := Layout.of(experiment.parallel).grids[0]) or fits(size, grid):
                 return size
     return None

@@ -15,6 +15,15 @@ from hpcpar.parallel.pipeline.profiling import Layer
 from hpcpar.parallel.pipeline.solver import Array, Load
 
 
+def in_flight(experiment: Experiment, chunk: int) -> int:
+    """The most micro-batches whose activations a chunk holds at once."""
+    pipeline = experiment.parallel.pipeline
+    if pipeline.stages == 1 or pipeline.schedule == "gems":
+        return 1
+    count = experiment.microbatches
+    return count if SCHEDULES[pipeline.schedule].holds_all else min(count, pipeline.chunks - chunk)
+
+
 def loads_of(layers: Sequence[Layer], shared_bytes: Array, experiment: Experiment, latency: float) -> list[Load]:
     """`shared_bytes`: at each cut, the weights that both sides use, whose gradients they sum once in a step."""
 
@@ -35,7 +44,7 @@ def loads_of(layers: Sequence[Layer], shared_bytes: Array, experiment: Experimen
             allowed *= column("tileable")
             if layout.local_replicas > 1 and not layout.grids[stage + 1]:
                 allowed *= column("dealable")
-        held = count if schedule.holds_all else 1 if layout.copies > 1 else min(count, chunks - chunk)
+        held = in_flight(experiment, chunk)
         kept, spike = column("activation_bytes"), column("peak_bytes")
         if experiment.train.recompute:  # one input of each stretch of layers stays, and one stretch is recomputed
             stretch = math.sqrt(max(len(layers) / chunks, 1))

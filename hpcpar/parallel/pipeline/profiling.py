@@ -15,12 +15,11 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from hpcpar.config.errors import InputError
 from hpcpar.parallel.packing import Form, Tiles, pack
+from hpcpar.parallel.pipeline.allocations import Allocations
 from hpcpar.parallel.pipeline.boundary import require_crossable
 from hpcpar.parallel.pipeline.splitting import Layers
 from hpcpar.runtime.clock import Clock
@@ -96,10 +95,10 @@ class Profiler:
         layer.tileable, layer.tiled = tiles is not None, bool(tiles and any(slot.dims for slot in form.slots))
         scale, inputs = self.peers.size if layer.tiled else 1, fresh()
         self.peers.messages = self.peers.bytes = 0
-        with _Allocations() as allocations:
+        with Allocations() as allocations:
             result, outputs = forward(inputs)
             kept = allocations.alive()
-            _backward(outputs)
+            backward(outputs)
         weights = list(module.parameters())
         gradient_bytes = sum(weight.nbytes for weight in weights if weight.grad is not None)
         layer.activation_bytes = kept * scale
@@ -109,15 +108,16 @@ class Profiler:
             math.prod(slot.shape) * tensor.itemsize * (1 + tensor.requires_grad)
             for slot, tensor in zip(result.slots, outputs, strict=True)
         )
-        layer.seconds = scale * min(self._time(lambda x: _backward(forward(x)[1]), fresh()) for _ in self._tries())
         optimizer = self.optimizer(list(weights))
-        layer.update_seconds = min(self._time(optimizer.step) for _ in self._tries())
+        if self.device.type == "meta":
+            layer.seconds = scale * allocations.seconds
+            optimizer.step()
+        else:
+            layer.seconds = scale * min(self._time(lambda x: backward(forward(x)[1]), fresh()) for _ in range(_TRIES))
+            layer.update_seconds = min(self._time(optimizer.step) for _ in range(_TRIES))
         state = [*weights, *module.buffers(), *tree_leaves(list(optimizer.state.values()))]
         layer.weight_bytes = gradient_bytes + sum(each.nbytes for each in state if isinstance(each, torch.Tensor))
         return result, [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in outputs]
-
-    def _tries(self) -> range:
-        return range(1 if self.device.type == "meta" else _TRIES)
 
     def _time(self, work: Callable[..., Any], *args: Any) -> float:
         before = self.clock.seconds()["compute"]
@@ -126,32 +126,7 @@ class Profiler:
         return self.clock.seconds()["compute"] - before
 
 
-class _Allocations(TorchDispatchMode):
-    """Follows the memory that operations take, on any device."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.peak = 0
-        self._sizes: dict[StorageWeakRef, int] = {}
-
-    def alive(self) -> int:
-        self._sizes = {storage: size for storage, size in self._sizes.items() if not storage.expired()}
-        return sum(self._sizes.values())
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        given = _storages((args, kwargs))
-        self._sizes.update({storage: size for storage, size in _storages(result).items() if storage not in given})
-        self.peak = max(self.peak, self.alive())
-        return result
-
-
-def _storages(values: Any) -> dict[StorageWeakRef, int]:
-    dense = (leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided)
-    return {StorageWeakRef(tensor.untyped_storage()): tensor.untyped_storage().nbytes() for tensor in dense}
-
-
-def _backward(outputs: list[torch.Tensor]) -> None:
+def backward(outputs: list[torch.Tensor]) -> None:
     if roots := [tensor for tensor in outputs if tensor.requires_grad]:
         torch.autograd.backward(roots, [torch.ones_like(root) for root in roots])
 

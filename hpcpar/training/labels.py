@@ -1,0 +1,50 @@
+"""Finds labels that the model has no output for. On a GPU, one would end the job with an obscure assertion."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from hpcpar.config.errors import InputError
+from hpcpar.data.order import permutation
+from hpcpar.data.own import OwnDataset
+from hpcpar.data.split import Split
+from hpcpar.training.hollow import is_large, thumbnails
+
+_MOST_SAMPLES, _SECONDS = 256, 0.5  # of a split whose labels come only with its inputs
+_MOST_AT_HAND = 20_000
+
+
+def require_known_labels(splits: dict[str, Split], classes: int, ignored: int) -> None:
+    for name, split in splits.items():
+        for labels in _some_labels(split):
+            wrong = labels[((labels < 0) | (labels >= classes)) & (labels != ignored)]
+            if len(wrong):
+                label = int(wrong.max())
+                fix = f"Give the model {label + 1} or more, or set" if label > 0 else "Set"
+                raise InputError(
+                    f"The {name} split has the label {label}, and the model has outputs for 0 to {classes - 1}. "
+                    f"{fix} loss.args.ignore_index to {label} if that label is to be left out.",
+                    "model.args" if label > 0 else "loss",
+                )
+    source = splits["train"].source
+    if isinstance(source, OwnDataset) or source.labels(np.arange(1)) is not None:
+        return  # the first may have to read everything to answer, and the second has shown its labels
+    if (stated := source.classes() or 0) > classes and not classes <= ignored < stated:
+        raise InputError(f"The data has {stated} classes, and the model has {classes} outputs. Add more.", "model.args")
+
+
+def _some_labels(split: Split) -> Iterator[torch.Tensor]:
+    positions = permutation(len(split), "labels")
+    if (labels := split.source.labels(split.indices[np.sort(positions[:_MOST_AT_HAND])])) is not None:
+        yield labels
+        return
+    small, deadline = thumbnails(split), time.monotonic() + _SECONDS
+    for position in positions[:_MOST_SAMPLES]:
+        batch = small.glimpse(int(position)) if is_large(small) else small.read(np.array([position]), 0)
+        yield batch.targets.long()
+        if time.monotonic() > deadline:
+            return

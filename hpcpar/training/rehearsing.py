@@ -1,0 +1,201 @@
+"""Runs a layout on the meta device: chunk after chunk, each as its first rank would, and then the loss."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+
+import hpcpar.parallel.spatial.rules  # noqa: F401
+from hpcpar.config.data import samples_neighbours
+from hpcpar.config.experiment import Experiment
+from hpcpar.data.split import Split, is_dense
+from hpcpar.parallel.packing import Form, Slot, pack
+from hpcpar.parallel.pipeline.allocations import tensors_in
+from hpcpar.parallel.pipeline.boundary import require_crossable
+from hpcpar.parallel.pipeline.profiling import backward
+from hpcpar.parallel.pipeline.solver import Hardware
+from hpcpar.parallel.regions import fits, resized
+from hpcpar.parallel.replicas.batchnorm import SyncBatchNorm
+from hpcpar.parallel.spatial.tensor import Tiling, explaining
+from hpcpar.parallel.step import MicroBatch
+from hpcpar.runtime.clock import Clock
+from hpcpar.runtime.group import Rehearsal
+from hpcpar.runtime.meta import meta_batch
+from hpcpar.training import components
+from hpcpar.training.feed import tile_region
+from hpcpar.training.hollow import META, hollowed
+from hpcpar.training.mimicry import Ledger, Likeness
+from hpcpar.training.objective import Objective, Tally
+from hpcpar.training.planning import candidate_cuts, choose
+from hpcpar.training.precision import Precision
+from hpcpar.training.stages import Division
+from hpcpar.training.surveying import Surveyor
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What is checked. It is built once for all the layouts that are tried."""
+
+    model: nn.Module  # on the meta device
+    splits: dict[str, Split]
+    examples: dict[str, tuple[Any, Any]]  # one sample of each split
+
+
+class Cost(NamedTuple):
+    """The bytes that one micro-batch costs a rank of a chunk."""
+
+    read: int  # inputs and targets
+    received: int
+    sent: int
+    kept: int  # from the forward pass to the backward pass
+    peak: int  # with the gradients, if it is the step's only micro-batch
+    largest: tuple[int, ...]  # the shape of a tensor
+
+
+class _Crossing(NamedTuple):
+    form: Form
+    likes: list[torch.Tensor]
+
+
+class Rehearser:
+    def __init__(self, experiment: Experiment, subject: Subject) -> None:
+        self.experiment, self.subject = experiment, subject
+        self.division = Division(subject.model, experiment)
+        self.layout = layout = self.division.layout
+        self.precision = Precision("fp64" if experiment.train.precision == "fp64" else "fp32", META)
+        criterion, targets = components.build_criterion(experiment.loss), subject.examples["train"][1]
+        trusted = not any(split.source.ignores_labels for split in subject.splits.values())
+        self.objective = Objective(criterion, self.precision, targets, trusted, tiles=1)
+        self.output_shape: tuple[int, ...] = ()
+        fuse = experiment.parallel.spatial.fuse if experiment.parallel.spatial else 1
+        self._tilings = [
+            Tiling(Rehearsal(layout.widths[stage], META), layout.grids[stage], fuse) if layout.grids[stage] else None
+            for stage in layout.chunk_stages
+        ]
+        inputs = subject.examples["train"][0]
+        if layout.grids[0]:
+            tile_region(tuple(inputs.shape[2:]) if isinstance(inputs, torch.Tensor) else (), layout.grids[0], 0)
+
+    def samples(self, microbatches: int) -> int:
+        train = self.experiment.train
+        samples = -(-train.batch_size // (self.layout.replicas * train.accumulate * microbatches))
+        return min(samples, len(self.subject.splits["train"]))
+
+    def run(self, cuts: list[str], samples: int, split: str = "train", like: Likeness | None = None) -> list[Cost]:
+        """One micro-batch. With `like`, also its backward pass, and each chunk's cost on such a device."""
+        model, costs, local = self.subject.model, [], samples
+        model.train(split == "train")
+        inputs, targets = self._batch(split, samples)
+        extent = tuple(inputs.shape[2:]) if isinstance(inputs, torch.Tensor) else ()
+        dims = tuple(range(-len(extent), 0))
+        crossing, answers = _leaving((inputs,), None, dims), _leaving(targets, None, dims * is_dense(targets, extent))
+        alone = self.experiment.microbatches * self.experiment.train.accumulate == 1
+        for chunk, tiling in enumerate(self._tilings):
+            if not tiling and local == samples and self.layout.local_replicas > 1:
+                local = -(-samples // self.layout.local_replicas)
+                crossing, answers = _dealt(crossing, local), _dealt(answers, local)
+            for weight in model.parameters() if like else ():
+                weight.grad = None if alone or not weight.requires_grad else torch.empty_like(weight)
+            forward = self.division.forward(cuts, chunk, META, tiling, partial(self._context, tiling, like))
+            last, ledger = chunk == len(cuts), Ledger(like) if like else None
+            values, received = _arriving(crossing, tiling)
+            wanted, read = _arriving(answers, tiling) if last else (None, 0)
+            batch = MicroBatch(None, wanted, local)
+            with torch.set_grad_enabled(split == "train"), ledger or nullcontext():
+                with META:
+                    values = forward(batch, *values)
+                    if last:
+                        self.output_shape = tuple(values.shape) if isinstance(values, torch.Tensor) else ()
+                        with like.computing() if like else nullcontext():
+                            values = self.objective.total(batch, values, Tally())
+                if not last:
+                    deals = tiling and not self._tilings[chunk + 1] and self.layout.local_replicas > 1
+                    require_crossable(values, samples if deals else None)
+                crossing = _leaving(values, tiling)
+                if ledger:
+                    kept, sent = ledger.alive(), sum(tensor.nbytes for tensor in crossing.likes)
+                    backward(crossing.likes)
+                    read, received = (read, received) if chunk else (read + received, 0)
+                    costs.append(Cost(read, received, sent, kept, ledger.peak, ledger.largest))
+        return costs
+
+    def plan(self, samples: int, room: float, like: Likeness | None = None) -> list[str]:
+        """The cuts that the planner would choose on equal ranks with so many bytes, were time only arithmetic."""
+        experiment, division, layout = self.experiment, self.division, self.layout
+        if division.layers is None or layout.stages == 1 or experiment.parallel.pipeline.split != "auto":
+            return division.unmeasured_cuts()
+        surveyor = Surveyor(experiment, _Mimicked(self.precision, like), self.objective, False, Clock(META))
+        inputs, targets = self._batch("train", samples)
+        if surveyor.tiling:
+            dims = tuple(range(2 - inputs.ndim, 0))
+            dense = is_dense(targets, tuple(inputs.shape[2:]))
+            inputs = _arriving(_leaving(inputs, None, dims), surveyor.tiling)[0]
+            targets = _arriving(_leaving(targets, None, dims * dense), surveyor.tiling)[0]
+        with META:
+            batch = MicroBatch(inputs, targets, samples)
+            profile = surveyor.profile(division.layers, candidate_cuts(experiment, division), batch)
+        ranks, chunks_on_a_rank = layout.replica_size, layout.copies * len(layout.chunk_stages) // layout.stages
+        speeds = np.array(experiment.parallel.pipeline.speeds or np.ones(ranks))
+        links = np.broadcast_to(np.inf, (ranks, ranks))
+        hardware = Hardware(speeds / speeds.max(), links, np.full(ranks, room / chunks_on_a_rank))
+        return choose(experiment, division, profile, hardware, latency=0).cuts
+
+    def _batch(self, split: str, samples: int) -> tuple[Any, Any]:
+        if samples_neighbours(self.experiment.data, self.experiment.model.name):  # these do not count samples first
+            source = self.subject.splits[split]
+            inputs, targets = hollowed(source.read(np.arange(samples) % len(source), 0)[:2])
+        else:
+            inputs, targets = meta_batch(self.subject.examples[split], samples)
+        return self.precision.place(inputs), self.precision.place(targets)
+
+    @contextmanager
+    def _context(self, tiling: Tiling | None, like: Likeness | None, batch: MicroBatch) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(explaining(self.subject.model))
+            if like:
+                stack.enter_context(like.computing())
+            if self.experiment.train.sync_batchnorm and self.layout.replicas * self.layout.local_replicas > 1:
+                stack.enter_context(SyncBatchNorm(Rehearsal(2, META), tiling, 1, batch))
+            yield
+
+
+class _Mimicked(Precision):
+    def __init__(self, plain: Precision, like: Likeness | None) -> None:
+        vars(self).update(vars(plain))
+        self._like = like
+
+    def autocast(self) -> Any:
+        return self._like.computing() if self._like else nullcontext()
+
+
+def _leaving(values: Any, tiling: Tiling | None, dims: tuple[int, ...] = ()) -> _Crossing:
+    """With `dims`, whole images that a tiled stage is to take as tiles."""
+    form, tensors = pack(values, tiling)
+    return _Crossing(Form(form.values, [replace(slot, dims=slot.dims or dims) for slot in form.slots]), tensors)
+
+
+def _dealt(crossing: _Crossing, samples: int) -> _Crossing:
+    slots = [replace(slot, shape=(samples, *slot.shape[1:])) for slot in crossing.form.slots]
+    return _Crossing(Form(crossing.form.values, slots), crossing.likes)
+
+
+def _arriving(crossing: _Crossing, tiling: Tiling | None) -> tuple[Any, int]:
+    """New values as the first rank of a stage holds them, and their bytes."""
+    slots: list[Slot] = []
+    tensors = []
+    for slot, like in zip(crossing.form.slots, crossing.likes, strict=True):
+        shape = slot.shape
+        if tiling and slot.dims and fits(slot.extent, tiling.grid):
+            shape = tuple(resized(shape, slot.dims, [stop - start for start, stop in tiling.box(slot.extent)]))
+        else:
+            slot = replace(slot, dims=())
+        slots.append(slot)
+        tensors.append(torch.empty(shape, dtype=like.dtype, device=META, requires_grad=like.requires_grad).clone())
+    return Form(crossing.form.values, slots).fill(tensors, tiling), sum(each.nbytes for each in tensors_in(tensors))
