@@ -56,7 +56,7 @@ def test_the_way_out_of_an_untileable_layer_works():
 
 
 def test_a_dry_run_shrinks_images_only_for_a_model_that_takes_them():
-    large = {"data": {"name": "synthetic", "size": "600x100", "limit": 8}}
+    large = {"data": {"name": "synthetic", "size": "600x100", "limit": 8, "args": {"classes": 4}}}
     assert check(experiment(large), shrink=True)["size"] == (128, 100)
     assert check(experiment({**large, "model.name": "lab:Viewing"}), shrink=True)["size"] is None
 

@@ -1,0 +1,90 @@
+"""`hpcpar check`'s estimates against the peak resident size of real runs on the CPU. It needs about 4 GiB.
+
+    python benchmarks/memory_estimates.py [WORD]     # only the cases whose names have this word
+"""
+
+import json
+import random
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import yaml
+from running import run
+
+MIB = 2**20
+
+
+def images(size, **args):
+    return {"name": "synthetic", "size": size, "args": args}
+
+
+def cases(text):
+    """A name, a model, data, a batch, and the rest of an experiment."""
+    tiles = {"spatial": {"grid": "2x1"}}
+    resnet, photos = {"name": "resnet18"}, images(640)
+    yield "ResNet-18, one rank", resnet, photos, 6, {}
+    yield "ResNet-18, 2 tiles", resnet, photos, 8, {"parallel": tiles}
+    mixed = {"spatial": {"grid": "2x1", "stages": 1}, "pipeline": {"stages": 2, "split": ["layer2"], "microbatches": 2}}
+    yield "ResNet-18, 2 tiles then a stage", resnet, photos, 12, {"parallel": mixed}
+    unet, masks = {"name": "unet"}, images(512, task="segment", classes=4)
+    yield "U-Net, 2 tiles", unet, masks, 2, {"parallel": tiles}
+    gpipe = {"pipeline": {"stages": 2, "split": "even", "microbatches": 2, "schedule": "gpipe"}}
+    yield "U-Net, 2 stages, GPipe", unet, masks, 2, {"parallel": gpipe}
+    transformer = {"name": "transformer", "args": {"width": 768, "layers": 6, "heads": 12, "hidden": 3072}}
+    words, adam = {"name": "text", "root": str(text), "args": {"context": 256}}, {"optimizer": {"name": "adam"}}
+    yield "Transformer, one rank, Adam", transformer, words, 4, adam
+    stages = {"pipeline": {"stages": 2, "split": "even", "microbatches": 2}}
+    yield "Transformer, 2 stages, 1F1B, Adam", transformer, words, 8, {**adam, "parallel": stages}
+
+
+def estimate(experiment):
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "exp.yaml")).write_text(yaml.safe_dump({"name": "benchmark", **experiment}))
+        command = [sys.executable, "-m", "hpcpar", "check", path, "--site", "local", "--json"]
+        review = json.loads(subprocess.run(command, stdout=subprocess.PIPE).stdout)
+    if not review["ok"]:
+        sys.exit(str(review["problems"]))
+    return review["layouts"][0]["memory"]["needs"]
+
+
+def peaks(experiment):
+    attributes, tables = run(experiment)
+    if attributes["state"] != "completed":
+        sys.exit(attributes["error"])
+    return dict(zip(tables["ranks"]["rank"], tables["ranks"]["peak_memory_bytes"], strict=True))
+
+
+def two_steps(model, data, batch, rest):
+    data = {**data, "limit": 2 * batch, "eval_limit": 1}
+    return {"model": model, "data": data, "train": {"epochs": 1, "batch_size": batch, "device": "cpu"}, **rest}
+
+
+def main(word=""):
+    # A rank's base is the peak of a model that takes next to nothing. torchvision's import is part of it.
+    tiny = {False: {"name": "lenet"}, True: {"name": "shufflenet_v2_x0_5"}}
+    bases = {}
+    print("| Case | Stage | Measured | Estimated | Error | Measured base | Estimated base | Error of the growth |")
+    print("|---|---|---|---|---|---|---|---|")
+    with tempfile.TemporaryDirectory() as folder:
+        draws = random.Random(0)
+        (text := Path(folder, "words.txt")).write_text(" ".join(f"w{draws.randrange(8000)}" for _ in range(100_000)))
+        for name, model, data, batch, rest in cases(text):
+            if word not in name:
+                continue
+            if (vision := model["name"] == "resnet18") not in bases:
+                bases[vision] = peaks(two_steps(tiny[vision], images(32), 2, {}))[0]
+            experiment, base = two_steps(model, data, batch, rest), bases[vision]
+            needs, measured = estimate(experiment), peaks(experiment)
+            for need in needs:
+                true = max(measured[need["first"] + at] for at in range(need["count"]))
+                error, growth = need["peak"] / true - 1, (need["peak"] - need["base"]) / (true - base) - 1
+                print(
+                    f"| {name} | {need['stages'][0]} | {true / MIB:,.0f} | {need['peak'] / MIB:,.0f} | {error:+.0%} "
+                    f"| {base / MIB:.0f} | {need['base'] / MIB:.0f} | {growth:+.0%} |",
+                    flush=True,
+                )
+
+
+main(*sys.argv[1:])
