@@ -33,7 +33,7 @@ def cases(text):
     gpipe = {"pipeline": {"stages": 2, "split": "even", "microbatches": 2, "schedule": "gpipe"}}
     yield "U-Net, 2 stages, GPipe", unet, masks, 2, {"parallel": gpipe}
     transformer = {"name": "transformer", "args": {"width": 768, "layers": 6, "heads": 12, "hidden": 3072}}
-    words, adam = {"name": "text", "root": str(text), "args": {"context": 256}}, {"optimizer": {"name": "adam"}}
+    words, adam = {"name": "text", "root": str(text), "args": {"length": 256}}, {"optimizer": {"name": "adam"}}
     yield "Transformer, one rank, Adam", transformer, words, 4, adam
     stages = {"pipeline": {"stages": 2, "split": "even", "microbatches": 2}}
     yield "Transformer, 2 stages, 1F1B, Adam", transformer, words, 8, {**adam, "parallel": stages}
