@@ -1,6 +1,6 @@
 """`hpcpar check`'s estimates against the peak resident size of real runs on the CPU. It needs about 4 GiB.
 
-    python benchmarks/memory_estimates.py [WORD]     # only the cases whose names have this word
+python benchmarks/memory_estimates.py [WORD]     # only the cases whose names have this word
 """
 
 import json

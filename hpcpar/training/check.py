@@ -3,18 +3,13 @@
 from __future__ import annotations
 
 import math
-import re
-import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import Any
 
-import numpy as np
 import psutil
 import torch
 
-import hpcpar
 from hpcpar.config import imports
 from hpcpar.config.errors import InputError, Problem
 from hpcpar.config.experiment import Experiment
@@ -25,23 +20,19 @@ from hpcpar.config.site import Site
 from hpcpar.config.values import crossed
 from hpcpar.parallel.pipeline.allocations import tensors_in
 from hpcpar.parallel.regions import fits
-from hpcpar.parallel.step import MicroBatch
 from hpcpar.runtime.meta import meta_batch
 from hpcpar.training import components, fitting, surveying
+from hpcpar.training.excuses import blamed, in_words, require_excusable, try_for_real
 from hpcpar.training.footprint import Estimator
 from hpcpar.training.hollow import META, example_of, hollow_model
 from hpcpar.training.labels import require_known_labels
-from hpcpar.training.objective import Objective, Tally
+from hpcpar.training.metrics import Metrics, build_metrics
 from hpcpar.training.precision import Precision
 from hpcpar.training.rates import Rates
 from hpcpar.training.rehearsing import Rehearser, Subject
 
 _ODD_SAMPLES = 7  # a number that no other dimension is likely to have
 _SMALL_SIDES = {2: (128, 256, 512), 3: (32, 64, 128)}  # tried in turn, for images and for volumes
-_FEW_WEIGHTS, _FEW_INPUTS = 3 * 10**7, 2**19  # elements; a model and a micro-batch within both may run for real
-_NEEDS_VALUES = re.compile(r"meta|fake|data.dependent|data pointer|storage|same device", re.IGNORECASE)
-_NEEDS_A_GPU = re.compile(r"cuda|nvidia|gpu|triton|\bhip\b|rocm", re.IGNORECASE)
-_OURS = tuple(str(Path(module.__file__ or "").parent) for module in (torch, hpcpar))
 
 
 def check(experiment: Experiment, shrink: bool = False) -> dict[str, Any]:
@@ -70,6 +61,7 @@ class _Examination:
         self._dtype = Precision(experiment.train.precision, META).dtype
         self._process = 0
         self._runs = True  # without values
+        self._metrics: Metrics | None = None
 
     @contextmanager
     def noting(self, key: str) -> Iterator[None]:
@@ -79,7 +71,7 @@ class _Examination:
         except InputError as error:
             self.findings.problems += [each for each in error.problems if each not in self.findings.problems]
         except (Exception, SystemExit) as error:
-            self.findings.problems.append(Problem(f"This raised {_in_words(error)}", key))
+            self.findings.problems.append(blamed(error, key))
 
     def build(self) -> Subject | None:
         experiment, examples, model, scores = self.experiment, None, None, False
@@ -96,6 +88,8 @@ class _Examination:
         with self.noting("loss"):
             components.build_criterion(experiment.loss)
             scores = True
+        with self.noting("metrics"):
+            self._metrics = build_metrics(experiment)
         with self.noting("optimizer"):
             # Real, since an optimiser may look at its weights, or at their device.
             weights: list[torch.Tensor] = [
@@ -112,7 +106,7 @@ class _Examination:
         return Subject(model, splits, examples)
 
     def rehearse(self, subject: Subject) -> None:
-        experiment = self.experiment
+        experiment, findings = self.experiment, self.findings
         with self.noting("model"):
             surveying.require_splittable_batch(experiment, subject.model)
         rehearser = Rehearser(experiment, subject)
@@ -122,42 +116,26 @@ class _Examination:
         except InputError:
             raise
         except Exception as error:
-            self._judge(error, subject, samples)
+            require_excusable(error, rehearser, samples)
             self._runs = False
-            self.findings.notes.append(
-                "The model or the loss cannot run without values or a GPU, so its shapes, tiles and activations are "
-                f"not checked. It raised {_in_words(error)}"
+            findings.notes.append(
+                f"The {rehearser.running} cannot run without values or a GPU, so the layout's shapes, tiles and "
+                f"activations are not checked. It raised {in_words(error)}"
             )
+        else:
+            if not all(map(torch.is_floating_point, tensors_in(subject.examples["train"][0]))):
+                try_for_real(rehearser, samples)  # the meta device minds neither types nor indices
         if rehearser.objective.by_labels and len(rehearser.output_shape) > 1:
             with self.noting("data"):
                 ignored = getattr(components.build_criterion(experiment.loss), "ignore_index", -100)
                 require_known_labels(subject.splits, rehearser.output_shape[1], ignored)
-
-    def _judge(self, error: Exception, subject: Subject, samples: int) -> None:
-        """Raise, if a failure on the meta device would also be one on the nodes. A small model is simply tried."""
-        text, experiment = str(error), self.experiment
-        if _NEEDS_A_GPU.search(text) and not _NEEDS_VALUES.search(text):
-            return
-        inputs, targets = subject.examples["train"]
-        elements = samples * sum(tensor.numel() for tensor in tensors_in(inputs))
-        if elements > _FEW_INPUTS or sum(weight.numel() for weight in subject.model.parameters()) > _FEW_WEIGHTS:
-            if isinstance(error, NotImplementedError) or _NEEDS_VALUES.search(text):
-                return
-            raise error
-        precision = Precision("fp64" if self._dtype == torch.float64 else "fp32", torch.device("cpu"))
-        model = components.build_model(experiment, subject.splits["train"], inputs, self._dtype)
-        objective = Objective(components.build_criterion(experiment.loss), precision, targets, False, tiles=1)
-        least = 2 if experiment.train.sync_batchnorm else 1
-        try:
-            for name, split in subject.splits.items():
-                batch = split.read(np.arange(min(max(samples, least), len(split))), 0)
-                model.train(name == "train")
-                with torch.set_grad_enabled(name == "train"):
-                    outputs = model(precision.place(batch.inputs))
-                    objective.total(MicroBatch(None, precision.place(batch.targets), samples), outputs, Tally())
-        except Exception as real:
-            if not _NEEDS_A_GPU.search(str(real)):
-                raise
+        if self._runs and self._metrics and self._metrics.functions:
+            try:
+                Rehearser(experiment, subject, self._metrics).run(_workable_cuts(rehearser), samples)
+            except InputError as error:
+                findings.problems += error.problems
+            except Exception as error:  # many look at values
+                findings.notes.append(f"The metrics were not tried, since without values one raised {in_words(error)}")
 
     def weigh(self, subject: Subject, site: Site) -> None:
         experiment, findings = self.experiment, self.findings
@@ -165,7 +143,7 @@ class _Examination:
         try:
             estimate = estimator.estimate(experiment)
         except Exception as error:  # the forward pass has run, so this is more likely the mimicry's fault
-            findings.notes.append(f"Activations are not estimated: the attempt raised {_in_words(error)}")
+            findings.notes.append(f"Activations are not estimated: the attempt raised {in_words(error)}")
             estimator.runs = False
             estimate = estimator.estimate(experiment)
         findings.estimate = estimate
@@ -179,8 +157,7 @@ class _Examination:
             # Compiling fuses operations, and so keeps less than is estimated.
             certain = estimate.worst.overflows and not (experiment.train.compile and estimate.worst is estimate.device)
             if estimate.worst.fraction > 1 and estimator.runs:
-                rehearse = lambda tried: _run_layout(Rehearser(tried, subject))  # noqa: E731
-                findings.suggestion = fitting.suggest(estimator, estimate, rehearse)
+                findings.suggestion = fitting.suggest(estimator, estimate, _run_layout)
             (findings.problems if certain else findings.warnings).append(self._shortage(estimate, certain))
 
     def _shortage(self, estimate: Estimate, certain: bool) -> Problem:
@@ -200,14 +177,18 @@ class _Examination:
         return Problem(text.strip(), "parallel")
 
 
+def _workable_cuts(rehearser: Rehearser) -> list[str]:
+    if rehearser.layout.local_replicas > 1:  # not every cut can lead into them; the planner finds those that can
+        with suppress(Exception):
+            return rehearser.plan(_ODD_SAMPLES, math.inf)
+    return rehearser.division.unmeasured_cuts()
+
+
 def _run_layout(rehearser: Rehearser) -> None:
     """Training and evaluation, at each size of micro-batch that may fail in a way of its own."""
     experiment, subject, layout = rehearser.experiment, rehearser.subject, rehearser.layout
-    cuts, samples = rehearser.division.unmeasured_cuts(), rehearser.samples(experiment.microbatches)
+    cuts, samples = _workable_cuts(rehearser), rehearser.samples(experiment.microbatches)
     surveying.runs_in_torch(experiment, subject.model, rehearser.precision.place(subject.examples["train"][0]))
-    if layout.local_replicas > 1:  # not every cut can lead into local replicas; the planner finds those that can
-        with suppress(Exception):
-            cuts = rehearser.plan(_ODD_SAMPLES, math.inf)
     rehearser.division.owners(cuts)
     rehearser.run(cuts, samples)
     for split in subject.splits.keys() - {"train"}:
@@ -221,14 +202,6 @@ def _run_layout(rehearser: Rehearser) -> None:
         except ValueError as error:
             message = f"An epoch ends in a micro-batch of one sample. {error}. Change this, or data.limit."
             raise InputError(message, "train.batch_size") from None
-
-
-def _in_words(error: BaseException) -> str:
-    """With the last lines of the user's own code that led to it."""
-    frames = traceback.extract_tb(error.__traceback__)
-    theirs = [frame for frame in frames if not frame.filename.startswith((*_OURS, "<")) and frame.name != "__exit__"]
-    lines = "".join(traceback.format_list(theirs[-3:]))
-    return f"{''.join(traceback.format_exception_only(error)).strip()}\n{lines}".rstrip()
 
 
 def _small_size(experiment: Experiment, subject: Subject) -> tuple[int, ...] | None:

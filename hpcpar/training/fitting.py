@@ -17,6 +17,7 @@ from hpcpar.config.placement import place
 from hpcpar.config.values import crossed
 from hpcpar.training import surveying
 from hpcpar.training.footprint import Estimator
+from hpcpar.training.rehearsing import Rehearser
 
 Changes = dict[str, Any]
 
@@ -25,7 +26,7 @@ _WORTH_A_MOVE = 0.93  # of the memory before it
 _LEAST_SIDE = {2: 64, 3: 16}  # of a tile of an image, and of a volume
 
 
-def suggest(estimator: Estimator, estimate: Estimate, rehearse: Callable[[Experiment], None]) -> Suggestion | None:
+def suggest(estimator: Estimator, estimate: Estimate, rehearse: Callable[[Rehearser], None]) -> Suggestion | None:
     """`rehearse` raises if a layout cannot run."""
     given, site = estimator.experiment, estimator.site
     experiment, changes, tries, useless = given, Changes(), 0, set[tuple[str, ...]]()
@@ -41,7 +42,7 @@ def suggest(estimator: Estimator, estimate: Estimate, rehearse: Callable[[Experi
                     continue
                 found = estimator.estimate(tried)
                 if found.worst.fits:
-                    rehearse(tried)
+                    rehearse(Rehearser(tried, estimator.subject))
             except Exception:  # a model that cannot be tiled or traced, say
                 useless.add(tuple(move))
                 continue

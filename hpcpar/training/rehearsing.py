@@ -31,6 +31,7 @@ from hpcpar.runtime.meta import meta_batch
 from hpcpar.training import components
 from hpcpar.training.feed import tile_region
 from hpcpar.training.hollow import META, hollowed
+from hpcpar.training.metrics import Metrics
 from hpcpar.training.mimicry import Ledger, Likeness
 from hpcpar.training.objective import Objective, Tally
 from hpcpar.training.planning import candidate_cuts, choose
@@ -65,15 +66,16 @@ class _Crossing(NamedTuple):
 
 
 class Rehearser:
-    def __init__(self, experiment: Experiment, subject: Subject) -> None:
+    def __init__(self, experiment: Experiment, subject: Subject, metrics: Metrics | None = None) -> None:
         self.experiment, self.subject = experiment, subject
         self.division = Division(subject.model, experiment)
         self.layout = layout = self.division.layout
         self.precision = Precision("fp64" if experiment.train.precision == "fp64" else "fp32", META)
         criterion, targets = components.build_criterion(experiment.loss), subject.examples["train"][1]
         trusted = not any(split.source.ignores_labels for split in subject.splits.values())
-        self.objective = Objective(criterion, self.precision, targets, trusted, tiles=1)
+        self.objective = Objective(criterion, self.precision, targets, trusted, 1, metrics)
         self.output_shape: tuple[int, ...] = ()
+        self.running = "model"  # or "loss": the key to blame for an exception
         fuse = experiment.parallel.spatial.fuse if experiment.parallel.spatial else 1
         self._tilings = [
             Tiling(Rehearsal(layout.widths[stage], META), layout.grids[stage], fuse) if layout.grids[stage] else None
@@ -113,8 +115,10 @@ class Rehearser:
                     values = forward(batch, *values)
                     if last:
                         self.output_shape = tuple(values.shape) if isinstance(values, torch.Tensor) else ()
+                        self.running = "loss"
                         with like.computing() if like else nullcontext():
                             values = self.objective.total(batch, values, Tally())
+                        self.running = "model"
                 if not last:
                     deals = tiling and not self._tilings[chunk + 1] and self.layout.local_replicas > 1
                     require_crossable(values, samples if deals else None)
@@ -168,7 +172,7 @@ class Rehearser:
 
 class _Mimicked(Precision):
     def __init__(self, plain: Precision, like: Likeness | None) -> None:
-        vars(self).update(vars(plain))
+        super().__init__("fp64" if plain.dtype == torch.float64 else "fp32", META)
         self._like = like
 
     def autocast(self) -> Any:

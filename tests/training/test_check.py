@@ -7,8 +7,9 @@ import torch
 from torch import nn
 
 from hpcpar.config.errors import InputError
+from hpcpar.config.findings import Question
 from hpcpar.models.lenet import lenet
-from hpcpar.training.check import check
+from hpcpar.training.check import check, examine
 from hpcpar.training.stages import Division
 
 from support.experiments import experiment
@@ -58,7 +59,7 @@ def test_the_way_out_of_an_untileable_layer_works():
 def test_a_dry_run_shrinks_images_only_for_a_model_that_takes_them():
     large = {"data": {"name": "synthetic", "size": "600x100", "limit": 8, "args": {"classes": 4}}}
     assert check(experiment(large), shrink=True)["size"] == (128, 100)
-    assert check(experiment({**large, "model.name": "lab:Viewing"}), shrink=True)["size"] is None
+    assert check(experiment({**large, "model.name": "specimens:one_size"}), shrink=True)["size"] is None
 
 
 class _Frozen(nn.Module):
@@ -105,3 +106,59 @@ def test_a_buffer_is_never_parted_from_its_uses():
 
 def test_lenet_has_its_published_size():
     assert sum(parameter.numel() for parameter in lenet().parameters()) == 62_006
+
+
+def _found(changes):
+    return examine(Question(experiment(changes)))
+
+
+def test_all_problems_are_found_at_once():
+    changes = {"data.train.name": "lab:Failing", "model.name": "lab:smal", "loss.name": "nowhere:loss"}
+    found = _found({**changes, "optimizer.args": {"momentun": 1}, "metrics": {"f1": {"name": "lab:f2"}}})
+    keys = ["data", "model.name", "loss.name", "metrics.f1.name", "optimizer.args"]
+    assert [problem.key for problem in found.problems] == keys
+    assert "a damaged slide" in found.problems[0].message and "lab.py" in found.problems[0].message
+
+
+def _wide(name="wide", **arguments):
+    return {"model": {"name": f"specimens:{name}", "args": arguments}}
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        (_wide(inputs=100), r"model: This raised RuntimeError: .*8x969 and 100x8"),
+        (_wide(inputs=100, width=2**16), r"model: This raised RuntimeError: .*969.*100"),
+        (_wide("choosy", inputs=100), r"model: This raised RuntimeError: .*8x969 and 100x8"),
+        ({"data.train.name": "lab:Masks", **_wide(width=2**16)}, r"loss: This raised"),
+        ({"data.train.name": "specimens:Bytes"}, r"model: This raised RuntimeError"),
+        ({"data.val.name": "specimens:Unlabelled"}, r"The val split has the label 255, .* ignore_index to 255"),
+        ({"data": {"name": "synthetic"}}, r"model.args: The train split has the label \d, .* outputs for 0 to 3"),
+        (
+            {"model.name": "lab:normed_head", "data.limit": 9},
+            r"train.batch_size: An epoch ends in a micro-batch of one",
+        ),
+        ({"metrics": {"odd": {"name": "specimens:three_numbers"}}}, r"metrics.odd: This returned 3 values"),
+    ],
+)
+def test_what_would_fail_in_a_step_is_found(changes, message):
+    with pytest.raises(InputError, match=message):
+        check(experiment(changes))
+
+
+@pytest.mark.parametrize(
+    ("changes", "notes"),
+    [
+        (_wide("choosy"), 1),
+        (_wide("choosy", width=2**16), 1),
+        (_wide("OnGpu"), 1),
+        ({"metrics": {"median": {"name": "specimens:median_error"}}}, 1),
+        (_wide("lazy"), 0),
+        (_wide("reads_its_weights"), 0),
+        (_wide("EightAtATime"), 0),
+        ({"data.train.name": "specimens:Unlabelled", "loss.args": {"ignore_index": 255}}, 0),
+    ],
+)
+def test_what_works_on_the_nodes_is_not_refused(changes, notes):
+    found = _found(changes)
+    assert (found.problems, len(found.notes)) == ([], notes)
