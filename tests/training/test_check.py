@@ -132,7 +132,7 @@ def _wide(name="wide", **arguments):
         (_wide("choosy", inputs=100), r"model: This raised RuntimeError: .*8x969 and 100x8"),
         ({"data.train.name": "lab:Masks", **_wide(width=2**16)}, r"loss: This raised"),
         ({"data.train.name": "specimens:Bytes"}, r"model: This raised RuntimeError"),
-        ({"data.val.name": "specimens:Unlabelled"}, r"The val split has the label 255, .* ignore_index to 255"),
+        ({"data.val.name": "specimens:Unlabelled"}, r"The val split has the label 255, .*ignore_index to 255"),
         ({"data": {"name": "synthetic"}}, r"model.args: The train split has the label \d, .* outputs for 0 to 3"),
         (
             {"model.name": "lab:normed_head", "data.limit": 9},

@@ -1,11 +1,11 @@
 """The check's memory estimates, against real tensors and arithmetic; and the layouts that it suggests."""
 
 import pytest
-import specimens
 import torch
 from torch.profiler import ProfilerActivity, profile
 
 from hpcpar.config.findings import Question
+from hpcpar.config.imports import resolve
 from hpcpar.config.site import Site
 from hpcpar.launch.job import Job
 from hpcpar.training.check import examine
@@ -32,7 +32,7 @@ def examined(changes, site=None):
 def test_the_estimate_is_the_peak_that_torchs_profiler_sees():
     (need,) = examined(images(96, 4)).estimate.needs
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as seen:
-        model = specimens.convolutions().to(memory_format=torch.channels_last)
+        model = resolve("specimens:convolutions", "model")().to(memory_format=torch.channels_last)
         inputs = torch.empty(4, 3, 96, 96, memory_format=torch.channels_last).normal_()
         torch.nn.functional.cross_entropy(model(inputs), torch.zeros(4).long()).backward()
     events = sorted(
