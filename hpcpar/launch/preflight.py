@@ -51,10 +51,7 @@ def check(job: Job, say: Callable[[str], None], shrink: bool = False) -> dict[st
 
 def examine(jobs: Sequence[Job], code: Path | None = None) -> list[Findings]:
     """All that can be found about each job, at its file and line."""
-    kinds = [
-        repr((job.experiment.model_dump(exclude=_HARMLESS, exclude_none=True), job.experiment.optimizer.lr is None))
-        for job in jobs
-    ]
+    kinds = list(map(_kind, jobs))
     distinct = dict(zip(reversed(kinds), reversed(jobs), strict=True))
     questions = [Question(job.experiment, job.site) for job in distinct.values()]
     answers, admission, results = dict(zip(distinct, _ask(questions, jobs[0], code), strict=True)), Admission(), []
@@ -70,6 +67,10 @@ def examine(jobs: Sequence[Job], code: Path | None = None) -> list[Findings]:
             )
         )
     return results
+
+
+def _kind(job: Job) -> str:
+    return repr((job.experiment.model_dump(exclude=_HARMLESS, exclude_none=True), job.experiment.optimizer.lr is None))
 
 
 def gathered(jobs: Sequence[Job], problems: Sequence[list[Problem]]) -> list[Problem]:
