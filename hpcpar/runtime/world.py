@@ -118,6 +118,7 @@ class World:
         return group
 
     def split(self, partition: Iterable[Sequence[int]], on_host: bool = False) -> Group:
+        """This rank's group among these. Where it is known which that is, `group` saves the search."""
         return self.group(next((ranks for ranks in partition if self.rank in ranks), ()), on_host)
 
     def gather(self, content: Any) -> list[Any]:

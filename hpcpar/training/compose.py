@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -52,6 +53,7 @@ class _Composer:
         self.layout = Layout.of(experiment.parallel)
         self.precision = Precision(experiment.train.precision, world.device)
         tuning.choose_algorithms(experiment.train.deterministic)
+        tuning.set_tf32(experiment.train.tf32)
         self.splits = components.open_data(experiment)
         require_same_data(self.splits, self.layout, world)
         inputs, targets = self.splits["train"].example()
@@ -71,6 +73,7 @@ class _Composer:
     def trainer(self, send: Send, stored_plan: str | None) -> Trainer:
         layout, world, plan = self.layout, self.world, self._plan(stored_plan)
         experiment = self.experiment.changed({"parallel.pipeline.microbatches": plan.microbatches})
+        tuning.time_convolutions(experiment)  # only now: the planner would count the trials' time and memory
         holding, shares = self._holding(plan.cuts), self._shares()
         steps = StepBuilder(experiment, world, self.division, plan.cuts, holding, self.precision, self.objective)
         intakes = [
@@ -140,10 +143,10 @@ class _Composer:
         holding.move(self.world.device, self.channels_last)
         for part in holding.parts:
             # Processors of different makes may round an initialiser differently.
-            self.world.split([self._holders(part)]).broadcast([*holding.parameters(part), *holding.buffers(part)])
+            self.world.group(self._holders(part)).broadcast([*holding.parameters(part), *holding.buffers(part)])
         return holding
 
-    def _holders(self, part: Owners, replicas: list[int] | None = None) -> list[int]:
+    def _holders(self, part: Owners, replicas: Sequence[int] | None = None) -> list[int]:
         return list(dict.fromkeys(rank for stage in part for rank in self.layout.holders(stage, replicas)))
 
     def _gradients(self, holding: Holding) -> Gradients:
@@ -156,27 +159,27 @@ class _Composer:
             if world.rank == layout.stage_ranks(own, part[0])[0] and (reports or train.clip_grad_norm)
             for parameter in holding.parameters(part)
         ]
-        replica = world.split(map(layout.replica_ranks, range(layout.replicas)))
+        replica = world.group(layout.replica_ranks(own))
         distance = train.grad_distance and reports
         return Gradients(holding.parameters(), counted, replica, world.device, train.clip_grad_norm, distance)
 
-    def _summing(self, holding: Holding, teams: list[list[int]]) -> GradientSum:
-        """Each team is the replicas that take an optimiser step together."""
+    def _summing(self, holding: Holding, team: range) -> GradientSum:
+        """The `team` is the replicas that take an optimiser step together with this one."""
         layout, world = self.layout, self.world
-        groups = {part: world.split(self._holders(part, team) for team in teams) for part in holding.parts}
+        groups = {part: world.group(self._holders(part, team)) for part in holding.parts}
         return GradientSum(
             [
                 StageSum(holding.parameters(part), partial(holding.buffers, part), group)
                 for part, group in groups.items()
                 if group.size > 1
             ],
-            world.split([rank for replica in team for rank in layout.replica_ranks(replica)] for team in teams),
+            world.group(range(team[0] * layout.replica_size, (team[-1] + 1) * layout.replica_size)),
         )
 
     def _sync(self, holding: Holding, optimizer: torch.optim.Optimizer, reporter: Reporter) -> Sync:
         layout, world, replicas = self.layout, self.world, range(self.layout.replicas)
         if (settings := self.experiment.parallel.averaging) is None or not self.experiment.parallel.needs_mpi:
-            return self._summing(holding, [list(replicas)])
+            return self._summing(holding, replicas)
         reset = components.resetter(optimizer) if settings.reset_momentum else None
 
         def after_round(samples: int, drift: float, seconds: float) -> None:
@@ -185,16 +188,17 @@ class _Composer:
                 reset()
 
         assert world.mpi
+        own = layout.role(world.rank).replica
         twins: Any = world.mpi.Split(world.rank % layout.replica_size, world.rank)
         return Averaging(
             settings,
             [(holding.parameters(part), len(self._holders(part, [0]))) for part in holding.parts],
             holding.buffers,
-            self._summing(holding, [[replica] for replica in replicas]),
-            self._summing(holding, [list(replicas)]) if settings.warmup else None,
+            self._summing(holding, range(own, own + 1)),
+            self._summing(holding, replicas) if settings.warmup else None,
             Mean(twins, world.binding.gpu_aware_mpi, world.clock),
             world.everyone,
-            world.split(map(layout.replica_ranks, replicas), on_host=True),
+            world.group(layout.replica_ranks(own), on_host=True),
             after_round,
         )
 

@@ -90,9 +90,12 @@ class Trainer:
         self.sync.before_step(portion.step)
         self.faults.before_step(portion.step)
         metrics = {"loss": self.compute_gradients(portion), "grad_norm": math.nan, "grad_distance": math.nan}
-        if self.loss_scale.unscale(self._parameters, self.sync.team):
+        self.loss_scale.unscale(self._parameters, self.sync.team)
+        # The distance is from the last gradient that was used, so an overflowed one must not be kept.
+        if self.loss_scale.allows_step(self.optimizer, must_know=self.feed.experiment.train.grad_distance):
             with self.feed.clock.computing():
-                metrics.update(self.gradients.measure_and_clip())
+                for name, measure in self.gradients.measure_and_clip().items():
+                    metrics[name] = self.loss_scale.unless_skipped(measure)
                 self.optimizer.step()
         self.sync.after_step(portion.samples)
         self.shares.after_step(portion.global_samples)
@@ -103,7 +106,7 @@ class Trainer:
         for parameter in self._parameters:
             parameter.grad = None
         expected = self.objective.expected_weight(portion.samples if self.sync.alone else portion.global_samples)
-        own, scale = Tally(), self.loss_scale.value / expected
+        own, scale = Tally(), self.loss_scale.factor / expected
         if self.equal_weights and portion.samples:
             scale *= portion.global_samples / (portion.samples * sum(map(bool, portion.shares)))
 

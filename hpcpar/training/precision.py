@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -30,28 +31,65 @@ class Precision:
 
 
 class LossScale:
-    """Keeps fp16 gradients from underflowing. torch's GradScaler cannot make the stages of a pipeline skip together."""
+    """Keeps fp16 gradients from underflowing. torch's GradScaler cannot make the stages of a pipeline skip together.
+
+    The scale stays on the device, and a fused optimiser skips a step there, so the host need not wait to hear of it.
+    """
 
     _GROW_AFTER = 2000  # steps without an overflow
 
     def __init__(self, enabled: bool, device: torch.device) -> None:
-        self.value = 2.0**16 if enabled else 1.0
         self.enabled = enabled
-        self._device = device
-        self.good_steps = 0
+        self._scale = torch.full((), 2.0**16 if enabled else 1.0, dtype=torch.float32, device=device)
+        self._good_steps = torch.zeros((), dtype=torch.int32, device=device)
+        self._overflowed = torch.zeros_like(self._scale)
 
-    def unscale(self, parameters: list[torch.Tensor], team: Group) -> bool:
-        """Bring the gradients back to their true size, and return whether the step may be taken."""
+    @property
+    def factor(self) -> Any:
+        """For the loss."""
+        return self._scale if self.enabled else 1.0
+
+    @property
+    def value(self) -> float:
+        return float(self._scale)
+
+    @value.setter
+    def value(self, value: float) -> None:
+        self._scale.fill_(value)
+
+    @property
+    def good_steps(self) -> int:
+        return int(self._good_steps)
+
+    @good_steps.setter
+    def good_steps(self, count: int) -> None:
+        self._good_steps.fill_(count % self._GROW_AFTER)
+
+    def unscale(self, parameters: list[torch.Tensor], team: Group) -> None:
+        """Bring the gradients back to their true size, and learn whether any rank's have overflowed."""
+        if not self.enabled:
+            return
+        self._overflowed = torch.zeros_like(self._scale)
+        if gradients := [parameter.grad for parameter in parameters if parameter.grad is not None]:
+            dense = [gradient._values() if gradient.is_sparse else gradient for gradient in gradients]
+            torch._amp_foreach_non_finite_check_and_unscale_(dense, self._overflowed, self._scale.reciprocal())
+        team.all_reduce(self._overflowed.view(1), "idle").clamp_(max=1)  # fused optimisers look for exactly 1
+        torch._amp_update_scale_(self._scale, self._good_steps, self._overflowed, 2.0, 0.5, self._GROW_AFTER)
+
+    def allows_step(self, optimizer: Any, must_know: bool) -> bool:
+        """Whether to call the optimiser. Unless the host `must_know`, one that can skip by itself is left to."""
         if not self.enabled:
             return True
-        overflows = torch.zeros(1, device=self._device)
-        if gradients := [parameter.grad for parameter in parameters if parameter.grad is not None]:
-            inverse = torch.full((1,), 1 / self.value, device=self._device)
-            torch._amp_foreach_non_finite_check_and_unscale_(gradients, overflows, inverse)
-        if team.all_reduce(overflows, "idle").item():
-            self.value, self.good_steps = self.value / 2, 0
-            return False
-        self.good_steps += 1
-        if self.good_steps % self._GROW_AFTER == 0:
-            self.value *= 2
+        if must_know or not getattr(optimizer, "_step_supports_amp_scaling", False) or not _is_torchs(optimizer):
+            return not self._overflowed.item()
+        optimizer.found_inf = self._overflowed
         return True
+
+    def unless_skipped(self, measure: Any) -> Any:
+        """A measure of the gradients, or NaN if they have overflowed."""
+        return measure.where(self._overflowed == 0, math.nan) if self.enabled and torch.is_tensor(measure) else measure
+
+
+def _is_torchs(optimizer: torch.optim.Optimizer) -> bool:
+    """Others that say they can skip may want to be told in another way, or count the step all the same."""
+    return type(optimizer) in (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)

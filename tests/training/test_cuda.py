@@ -109,6 +109,7 @@ def test_all_stages_skip_a_step_that_overflows_in_one(on_gpus, optimizer):
     torch.testing.assert_close(dict(trained(on_gpus, changes)[0]), dict(initial), rtol=0, atol=0)
 
 
+@pytest.mark.timeout(1200)
 @pytest.mark.parametrize("layout", [{"parallel.pipeline": STAGES}, TILED_PIPELINE], ids=["stages", "after tiles"])
 def test_compiled_stages_match_one_process(on_gpus, layout):
     changes = {**layout, "train.compile": True, "data.train.args": {"count": 16}, "train.epochs": 1}

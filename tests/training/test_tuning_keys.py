@@ -8,8 +8,10 @@ import torch
 
 from hpcpar.config.errors import InputError
 from hpcpar.config.layout import Layout
+from hpcpar.runtime.group import Rehearsal
 from hpcpar.training import tuning
 from hpcpar.training.check import check
+from hpcpar.training.precision import LossScale
 
 from support import oracle, ranks
 from support.attempts import attempt
@@ -80,3 +82,25 @@ def test_cudnn_tries_algorithms_only_while_shapes_repeat_and_results_may_vary(mo
     for side in range(1, 20):
         tuning.note_shape(torch.empty(1, 3, side, 8))
     assert not torch.backends.cudnn.benchmark
+
+
+@pytest.mark.parametrize("fused", [True, False])
+@pytest.mark.parametrize(("kind", "options"), [(torch.optim.SGD, {}), (torch.optim.Adam, {"weight_decay": 0.1})])
+def test_the_loss_scale_skips_and_adapts_as_torchs_does(kind, options, fused, monkeypatch):
+    monkeypatch.setattr(LossScale, "_GROW_AFTER", 3)
+    cpu, theirs = torch.device("cpu"), torch.amp.GradScaler("cpu", growth_interval=3)
+    ours, (weight, twin) = LossScale(True, cpu), (torch.nn.Parameter(torch.ones(3)) for _ in "12")
+    optimizer, other = kind([weight], lr=0.1, fused=fused, **options), kind([twin], lr=0.1, **options)
+    for slope in (1e38, 1, 2, 1e38, 1e38, 3, 1, 2, 1):
+        weight.grad = twin.grad = None
+        (weight.square().sum() * slope * ours.factor).backward()
+        ours.unscale([weight], Rehearsal(1, cpu))
+        if called := ours.allows_step(optimizer, must_know=False):
+            optimizer.step()
+        theirs.scale(twin.square().sum() * slope).backward()
+        theirs.step(other)
+        theirs.update()
+        assert called == (fused or slope < 9)
+        assert bool(ours.unless_skipped(torch.ones(())).isnan()) == (slope > 9)
+        assert ours.value == theirs.get_scale()
+        torch.testing.assert_close(weight, twin)
