@@ -16,14 +16,23 @@ class PublicDataset:
     files: dict[str, str]  # name -> MD5
     folders: tuple[str, ...]  # where below `root` the files may lie; downloads go to the first
     unpacked: str = ""  # the folder that an archive unpacks to
+    members: tuple[str, ...] = ()  # the files in that which are read; the last is the test split
 
     def find(self, root: Path, name: str) -> Path | None:
-        """One of `files` as it lies below `root`: compressed or not."""
-        forms = (self.unpacked or name.removesuffix(".gz"), name)
-        candidates = [root / folder / form for folder in self.folders for form in forms]
-        if root.name in forms:
-            candidates.append(root)
-        return next((path for path in candidates if path.exists()), None)
+        """One of `files` as it lies below `root`: compressed or not, and as tools and mirrors rename it."""
+        bare = name.removesuffix(".gz")
+        if self.unpacked:
+            # A folder that lacks a member may be one that another job is still unpacking.
+            folders = [root / self.unpacked, root]
+            whole = [each for each in folders if all(os.path.isfile(each / member) for member in self.members)]
+            return next(iter(whole), None) or _first_file([root / name, root / bare, root])
+        dotted = bare.replace("-idx", ".idx")
+        forms = (bare, name, dotted, f"{dotted}.gz", f"{bare}/{bare}", f"{bare}/{dotted}")
+        return _first_file([root / folder / form for folder in self.folders for form in forms])
+
+
+def _first_file(paths: list[Path]) -> Path | None:
+    return next(filter(os.path.isfile, paths), None)  # Path.is_file would raise for a folder that is closed to us
 
 
 PUBLIC = {
@@ -35,7 +44,7 @@ PUBLIC = {
             "t10k-images-idx3-ubyte.gz": "9fb629c4189551a2d022fa330f9573f3",
             "t10k-labels-idx1-ubyte.gz": "ec29112dd5afa0611ce80d1b7f02629c",
         },
-        ("MNIST/raw", "raw", "."),
+        ("MNIST/raw", "MNIST", "mnist", "raw", "."),
     ),
     "fashion_mnist": PublicDataset(
         "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com/",
@@ -45,19 +54,21 @@ PUBLIC = {
             "t10k-images-idx3-ubyte.gz": "bef4ecab320f06d8554ea6380940ec79",
             "t10k-labels-idx1-ubyte.gz": "bb300cfdad3c16e7a12a480ee83cd310",
         },
-        ("FashionMNIST/raw", "raw", "."),
+        ("FashionMNIST/raw", "FashionMNIST", "fashion-mnist", "fashion_mnist", "raw", "."),
     ),
     "cifar10": PublicDataset(
         "https://www.cs.toronto.edu/~kriz/",
         {"cifar-10-python.tar.gz": "c58f30108f718f92721af3b95e74349a"},
         (".",),
         "cifar-10-batches-py",
+        (*(f"data_batch_{number}" for number in range(1, 6)), "test_batch"),
     ),
     "cifar100": PublicDataset(
         "https://www.cs.toronto.edu/~kriz/",
         {"cifar-100-python.tar.gz": "eb9058c3a382ffc7106e4002c42a8d85"},
         (".",),
         "cifar-100-python",
+        ("train", "test"),
     ),
 }
 SOURCES = ("synthetic", *PUBLIC, "image_folder", "hdf5", "text", "graph")

@@ -16,6 +16,7 @@ from hpcpar.data.augment import Augmentation
 from hpcpar.data.graph import GraphArguments, open_graph
 from hpcpar.data.hdf5 import Hdf5Arguments, open_hdf5
 from hpcpar.data.image_folder import open_image_folder
+from hpcpar.data.labels import Labels
 from hpcpar.data.order import subset
 from hpcpar.data.own import OwnDataset
 from hpcpar.data.public import open_public
@@ -27,15 +28,21 @@ from hpcpar.data.text import TextArguments, open_text
 _HELD_OUT = 10  # one training sample in so many validates, where the test split must not
 
 
-def open_splits(data: Data, seed: int, rgb: bool, neighbours: bool = True) -> dict[str, Split]:
+def open_splits(
+    data: Data, seed: int, rgb: bool, neighbours: bool = True, labels: Labels | None = None
+) -> dict[str, Split]:
     """`train`, and `val` and `test` where there are such. Without `neighbours`, a graph gives lone nodes."""
-    splits = _built_in(data, seed, neighbours) if data.name else {}
+    labels = labels or Labels()
+    splits = _built_in(data, seed, neighbours, labels) if data.name else {}
     for name, component in (("train", data.train), ("val", data.val), ("test", data.test)):
         if isinstance(component, Component):
-            splits[name] = _whole(OwnDataset(component, name, seed))
+            splits[name] = _whole(OwnDataset(component, name, seed, labels))
     for name, split in splits.items():
         if not len(split):
-            raise InputError(f"The {name} split has no samples.", f"data.{name}")
+            own = isinstance(getattr(data, name), Component)
+            advice = "Check the paths in its args." if own else "Add some."
+            raise InputError(f"The {name} split has no samples. {advice}", f"data.{name}" if own else "data")
+        labels.sources[name] = split.source
     statistics = _statistics(data.normalize, splits["train"].source)
     augmentation = _augmentation(data.augment, seed)
     if augmentation and augmentation.crop and isinstance(source := splits["train"].source, Synthetic):
@@ -48,6 +55,8 @@ def open_splits(data: Data, seed: int, rgb: bool, neighbours: bool = True) -> di
             statistics=statistics,
             rgb=rgb,
             augmentation=augmentation if name == "train" else None,
+            name=name,
+            labels=labels,
         )
         for name, split in splits.items()
     }
@@ -57,12 +66,14 @@ def _whole(source: Source) -> Split:
     return Split(source, np.arange(len(source)))
 
 
-def _built_in(data: Data, seed: int, neighbours: bool) -> dict[str, Split]:
-    splits = {name: _whole(source) for name, source in _sources(data, seed, neighbours).items()}
+def _built_in(data: Data, seed: int, neighbours: bool, labels: Labels) -> dict[str, Split]:
+    splits = {name: _whole(source) for name, source in _sources(data, seed, neighbours, labels).items()}
     test = splits.pop("test", None)
     if data.test is True:
         if test is None:
-            raise InputError(f"There is no test split in {data.root}. Add one, or remove this key.", "data.test")
+            raise InputError(
+                f"There is no test split with labels in {data.root}. Add one, or remove this key.", "data.test"
+            )
         splits["test"] = test
         if "val" not in splits and data.val is None:
             train = splits["train"]
@@ -74,14 +85,14 @@ def _built_in(data: Data, seed: int, neighbours: bool) -> dict[str, Split]:
     return splits
 
 
-def _sources(data: Data, seed: int, neighbours: bool) -> dict[str, Source]:
+def _sources(data: Data, seed: int, neighbours: bool, labels: Labels) -> dict[str, Source]:
     if data.name == "synthetic":
         arguments = validate_part(SyntheticArguments, data.args, "data.args")
         samples = arguments.samples or data.limit or 1024
         counts = {"train": samples, "val": -(-samples // 4), "test": -(-samples // 4)}
         return {name: Synthetic(arguments, count, data.size or (32, 32), seed, name) for name, count in counts.items()}
     if data.name == "hdf5":
-        return dict(open_hdf5(data.root or Path(), validate_part(Hdf5Arguments, data.args, "data.args")))
+        return dict(open_hdf5(data.root or Path(), validate_part(Hdf5Arguments, data.args, "data.args"), labels))
     if data.name == "image_folder":
         return dict(open_image_folder(data.root or Path(), data.size))
     if data.name == "text":

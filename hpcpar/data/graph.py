@@ -51,6 +51,9 @@ class Nodes(Source):
     def classes(self) -> int:
         return int(self._graph.labels.max()) + 1
 
+    def known_labels(self) -> Indices:
+        return np.unique(self._graph.labels[self._nodes])
+
     def labels(self, indices: Indices) -> torch.Tensor:
         return torch.from_numpy(self._graph.labels[self._nodes[indices]])
 

@@ -46,7 +46,7 @@ def read_graph(path: Path) -> Graph:
 
 def _graph(arrays: Mapping[str, Array]) -> Graph:
     (nodes, columns), sources, targets, weights = _sparse(arrays, "adj")
-    features, labels = _features(arrays), _array(arrays, "labels", 1, whole=True)
+    features, labels = _features(arrays), _labels(arrays)
     if not nodes == columns == len(features) == len(labels):
         raise ValueError(
             f"its adjacency is {nodes}x{columns}, but it has attributes for {len(features)} nodes "
@@ -62,8 +62,16 @@ def _graph(arrays: Mapping[str, Array]) -> Graph:
     return Graph(features, labels, np.searchsorted(edges, np.arange(nodes + 1) * nodes), edges % nodes)
 
 
+def _labels(arrays: Mapping[str, Array]) -> Indices:
+    labels = _stored(arrays, "labels")
+    labels = labels[:, 0] if labels.shape[1:] == (1,) else labels
+    if labels.dtype.kind == "f" and np.isfinite(labels).all() and (labels == labels.round()).all():
+        labels = labels.astype(np.int64)
+    return _array({"labels": labels}, "labels", 1, whole=True)
+
+
 def _features(arrays: Mapping[str, Array]) -> Array:
-    if "attr_matrix" in arrays:
+    if "attr_matrix" in arrays and not ("attr_data" in arrays and _is_pickled(arrays, "attr_matrix")):
         dense = _array(arrays, "attr_matrix", 2)
         return dense.astype(_floating(dense))
     shape, rows, columns, values = _sparse(arrays, "attr")
@@ -78,10 +86,9 @@ def _floating(values: Array) -> type[Any]:
 
 def _sparse(arrays: Mapping[str, Array], name: str) -> tuple[list[int], Indices, Indices, Array]:
     """A CSR matrix's shape, and the row, column and value of each entry."""
-    shape, starts, columns = (
-        _array(arrays, f"{name}_{part}", 1, whole=True) for part in ("shape", "indptr", "indices")
-    )
-    values, lengths = _array(arrays, f"{name}_data", 1), np.diff(starts)
+    stem = f"{name}_matrix." if f"{name}_matrix.data" in arrays else f"{name}_"  # its authors' later files have dots
+    shape, starts, columns = (_array(arrays, stem + part, 1, whole=True) for part in ("shape", "indptr", "indices"))
+    values, lengths = _array(arrays, f"{stem}data", 1), np.diff(starts)
     if not (
         len(shape) == 2
         and len(lengths) == shape[0] > 0
@@ -90,17 +97,29 @@ def _sparse(arrays: Mapping[str, Array], name: str) -> tuple[list[int], Indices,
         and (lengths >= 0).all()
         and ((columns >= 0) & (columns < shape[1])).all()
     ):
-        raise ValueError(f"{name}_shape, {name}_indptr, {name}_indices and {name}_data do not make a CSR matrix")
+        raise ValueError(f"{stem}shape, {stem}indptr, {stem}indices and {stem}data do not make a CSR matrix")
     return shape.tolist(), np.repeat(np.arange(shape[0]), lengths), columns, values
 
 
-def _array(arrays: Mapping[str, Array], name: str, dimensions: int, whole: bool = False) -> Array:
+def _stored(arrays: Mapping[str, Array], name: str) -> Array:
     if name not in arrays:
         raise ValueError(f"it has no array {name}, only {', '.join(arrays) or 'none'}")
     try:
-        array = np.asarray(arrays[name])
+        return np.asarray(arrays[name])
     except ValueError:
         raise ValueError(f"{name} is pickled or damaged") from None
+
+
+def _is_pickled(arrays: Mapping[str, Array], name: str) -> bool:
+    try:
+        _stored(arrays, name)
+    except ValueError:
+        return True
+    return False
+
+
+def _array(arrays: Mapping[str, Array], name: str, dimensions: int, whole: bool = False) -> Array:
+    array = _stored(arrays, name)
     if array.ndim != dimensions or array.dtype.kind not in ("bui" if whole else "buif"):
         wanted = f"a {dimensions}-D array of {'whole ' * whole}numbers"
         raise ValueError(f"{name} holds {array.dtype} in the shape {array.shape}, not {wanted}")

@@ -1,4 +1,4 @@
-"""Reads a rank's batches, itself or through worker processes."""
+"""Reads a rank's batches, itself or through worker processes. For a GPU they come pinned, and read ahead."""
 
 from __future__ import annotations
 
@@ -6,14 +6,17 @@ import multiprocessing
 import os
 import signal
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from multiprocessing.util import Finalize
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader
 
+from hpcpar.config.errors import InputError
 from hpcpar.data.order import Indices
 from hpcpar.data.split import Batch, Split, Window
 
@@ -35,12 +38,21 @@ class Request(NamedTuple):
 class Reader:
     open: Callable[[], Splits]
     splits: Splits | None
+    outputs: int | None = None  # the model's classes, for a worker
 
     def __getstate__(self) -> dict[str, Any]:
         """A worker opens the data for itself: a file or slide that another process opened is not safe to read."""
-        return {**vars(self), "splits": None}
+        outputs = self.splits["train"].labels.outputs if self.splits else self.outputs
+        return {**vars(self), "splits": None, "outputs": outputs}
 
-    def __getitem__(self, requests: list[Request]) -> list[Batch]:
+    def __getitem__(self, requests: list[Request]) -> list[Batch] | list[InputError]:
+        """For a worker. If it raised the error, torch would fill the message with a traceback."""
+        try:
+            return self.read(requests)
+        except InputError as error:
+            return [error]
+
+    def read(self, requests: list[Request]) -> list[Batch]:
         return [self._read(request) for request in requests]
 
     def _read(self, request: Request) -> Batch:
@@ -48,6 +60,7 @@ class Reader:
             return Batch()
         if self.splits is None:
             self.splits = self.open()
+            self.splits["train"].labels.limit_to(self.outputs)
         split = self.splits[request.split]
         batch = (split.read if request.inputs else split.read_targets)(request.positions, request.epoch, request.window)
         return batch if request.targets else batch._replace(targets=None)
@@ -58,6 +71,12 @@ class Loader:
         self._reader = reader
         self._queue = _Queue()
         self._workers: DataLoader[Any] | None = None
+        self._pin_memory = pin_memory
+        self._thread: ThreadPoolExecutor | None = None
+        if pin_memory and not workers and all(split.source.is_pure for split in (reader.splits or {}).values()):
+            # Or pinning would open the first GPU from every rank.
+            device = torch.cuda.current_device() if torch.cuda.is_initialized() else -1
+            self._thread = ThreadPoolExecutor(1, "reader", torch.cuda.set_device, (device,))
         if workers:
             leaving = multiprocessing.get_context("spawn").RawValue("b", 0)
             Finalize(None, setattr, (leaving, "value", 1), exitpriority=100)  # before Python terminates its children
@@ -75,11 +94,40 @@ class Loader:
             )
 
     def read(self, requests: Iterable[list[Request]]) -> Iterator[list[Batch]]:
-        """Workers read ahead. Calling this again drops whatever they had read for the last call."""
-        if self._workers is None:
-            return map(self._reader.__getitem__, requests)
-        self._queue.requests = requests
-        return iter(self._workers)
+        """Calling this again drops whatever was read ahead for the last call."""
+        if self._workers is not None:
+            self._queue.requests = requests
+            return map(_delivered, iter(self._workers))
+        if self._thread:
+            return _one_ahead(self._thread.submit(self._read_pinned, each) for each in requests)
+        return map(self._read_pinned if self._pin_memory else self._reader.read, requests)
+
+    def _read_pinned(self, requests: list[Request]) -> list[Batch]:
+        return [
+            batch._replace(inputs=_pinned(batch.inputs), targets=_pinned(batch.targets))
+            for batch in self._reader.read(requests)
+        ]
+
+
+def _pinned(values: Any) -> Any:
+    if isinstance(values, torch.Tensor):
+        return values.pin_memory() if values.is_cpu and values.layout == torch.strided else values
+    return None if values is None else tree_map_only(torch.Tensor, _pinned, values)
+
+
+def _one_ahead(futures: Iterator[Future[list[Batch]]]) -> Iterator[list[Batch]]:
+    """Only the reading is the thread's. The requests are made here, since making one may involve other ranks."""
+    due = next(futures, None)
+    while due is not None:
+        following = next(futures, None)
+        yield due.result()
+        due = following
+
+
+def _delivered(batches: list[Any]) -> list[Batch]:
+    if batches and isinstance(batches[0], InputError):
+        raise batches[0]
+    return batches
 
 
 def _outlast_sigterm(leaving: Any, worker: int) -> None:

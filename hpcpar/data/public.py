@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import gzip
+import math
 import pickle
 import tarfile
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
@@ -26,10 +29,9 @@ _STATISTICS = {
     "cifar10": ([0.4914, 0.4822, 0.4465], [0.2470, 0.2435, 0.2616]),
     "cifar100": ([0.5071, 0.4865, 0.4409], [0.2673, 0.2564, 0.2762]),
 }
-_CIFAR = {
-    "cifar10": ({"train": [f"data_batch_{n}" for n in range(1, 6)], "test": ["test_batch"]}, b"labels", 10),
-    "cifar100": ({"train": ["train"], "test": ["test"]}, b"fine_labels", 100),
-}
+_CIFAR = {"cifar10": ("labels", 10), "cifar100": ("fine_labels", 100)}
+_FIRST_DIGITS = [5, 0, 4, 1, 9, 2, 1, 3, 1, 4]  # MNIST's, whose files have the same names as Fashion-MNIST's
+_DAMAGE = (OSError, EOFError, ValueError, KeyError, TypeError, zlib.error, tarfile.TarError, pickle.UnpicklingError)
 
 
 class InMemory(LabelledSource):
@@ -41,7 +43,7 @@ class InMemory(LabelledSource):
         self.statistics = _STATISTICS[name]
 
     def images(self, indices: Indices) -> torch.Tensor:
-        return torch.from_numpy(self._pixels[indices]).float().div_(255)
+        return torch.from_numpy(np.divide(self._pixels.take(indices, 0), np.float32(255), dtype=np.float32))
 
 
 def open_public(name: str, root: Path) -> dict[str, InMemory]:
@@ -51,54 +53,73 @@ def open_public(name: str, root: Path) -> dict[str, InMemory]:
         if (found := PUBLIC[name].find(root, file)) is None:
             raise InputError(f"{file} is not in {root}. The nodes must be able to read this folder.", "data.root")
         files.append(found)
-    try:
-        if name in _CIFAR:
+    if name in _CIFAR:
+        with _reading(files[0]):
             return _read_cifar(name, files[0])
+    images, labels, test_images, test_labels = map(_read_idx, files, (3, 1, 3, 1))
+    if name == "fashion_mnist" and labels[: len(_FIRST_DIGITS)].tolist() == _FIRST_DIGITS:
+        raise InputError(f"{files[1]} is MNIST's, not Fashion-MNIST's. Name another folder.", "data.root")
+    classes = int(max(labels.max(initial=9), test_labels.max(initial=9))) + 1  # EMNIST has the same format
+    with _reading(files[0].parent):
         return {
-            split: InMemory(name, _read_idx(images)[:, None], _read_idx(labels), classes=10)
-            for split, (images, labels) in (("train", files[:2]), ("test", files[2:]))
+            "train": InMemory(name, images[:, None], labels, classes),
+            "test": InMemory(name, test_images[:, None], test_labels, classes),
         }
-    except (OSError, EOFError, ValueError, KeyError, zlib.error, tarfile.TarError, pickle.UnpicklingError) as error:
-        message = f"Cannot read {name} in {files[0].parent}: {error}. Remove the damaged files, and submit again."
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except PermissionError as error:
+        raise InputError(f"Cannot read {error.filename}: {error.strerror}. Ask its owner.", "data.root") from None
+    except _DAMAGE as error:
+        message = f"Cannot read {path}: {error}. Remove what is damaged, and submit again."
         raise InputError(message, "data.root") from None
 
 
-def _read_idx(path: Path) -> Bytes:
-    content = path.read_bytes()
-    if content.startswith(b"\x1f\x8b"):
-        content = gzip.decompress(content)
-    if not content.startswith(b"\0\0\x08"):
-        raise ValueError(f"{path.name} is not an IDX file")
-    shape = np.frombuffer(content, ">u4", count=content[3], offset=4)
-    return np.frombuffer(content, np.uint8, offset=4 + 4 * len(shape)).reshape(shape)
+def _read_idx(path: Path, dimensions: int) -> Bytes:
+    with _reading(path):
+        content = path.read_bytes()
+        while content.startswith(b"\x1f\x8b"):  # a web server may have compressed it once more
+            content = gzip.decompress(content)
+        if not content.startswith(bytes([0, 0, 8, dimensions])):
+            raise ValueError(f"it is not an IDX file of {'labels' if dimensions == 1 else 'images'}")
+        shape = np.frombuffer(content, ">u4", count=dimensions, offset=4).tolist()
+        values = np.frombuffer(content, np.uint8, offset=4 + 4 * dimensions)
+        if len(values) != math.prod(shape):
+            raise ValueError(f"it holds {len(values)} values of the {math.prod(shape)} that it announces")
+        return values.reshape(shape)
 
 
 def _read_cifar(name: str, path: Path) -> dict[str, InMemory]:
-    splits, label_key, classes = _CIFAR[name]
-    wanted = {file for files in splits.values() for file in files}
+    (label_key, classes), wanted = _CIFAR[name], PUBLIC[name].members
     batches = {}
     if path.is_dir():
         for file in wanted:
-            with (path / file).open("rb") as stream:
+            with _reading(path / file), (path / file).open("rb") as stream:
                 batches[file] = _unpickle(stream)
     else:
         with tarfile.open(path) as archive:
             for member in archive:
                 if (file := Path(member.name).name) in wanted and (content := archive.extractfile(member)):
                     batches[file] = _unpickle(content)
+    if missing := [file for file in wanted if file not in batches]:
+        raise InputError(f"{path} holds no {missing[0]}. Name the Python version of {name}.", "data.root")
     return {
         split: InMemory(
             name,
-            np.concatenate([batches[file][b"data"] for file in files]).reshape(-1, 3, 32, 32),
+            np.concatenate([batches[file]["data"] for file in files]).reshape(-1, 3, 32, 32),
             np.concatenate([batches[file][label_key] for file in files]),
             classes,
         )
-        for split, files in splits.items()
+        for split, files in (("train", wanted[:-1]), ("test", wanted[-1:]))
     }
 
 
 def _unpickle(stream: IO[bytes]) -> Any:
-    return _ArrayUnpickler(stream, encoding="bytes").load()
+    batch = dict(_ArrayUnpickler(stream, encoding="bytes").load())
+    return {key.decode() if isinstance(key, bytes) else key: value for key, value in batch.items()}
 
 
 class _ArrayUnpickler(pickle.Unpickler):

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 import torch
 
+from hpcpar.config.errors import InputError
 from hpcpar.data.order import Indices
 
 Region = tuple[slice, ...]  # of an image: one slice for each dimension after the channels
 
 IGNORED = -100  # the label that torch's losses leave out
+SPLIT_NAMES = {"train": ("train", "training"), "val": ("valid", "val", "validation"), "test": ("test", "testing")}
 
 
 class Source(ABC):
@@ -23,6 +27,7 @@ class Source(ABC):
     statistics: tuple[list[float], list[float]] | None = None
     extent: tuple[int, ...] | None = None  # the size of every image, in a source that can read regions
     ignores_labels: bool = False  # whether some labels may be IGNORED
+    is_pure: bool = True  # whether it leaves the global generators alone, so that a thread may read it during a step
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -40,6 +45,13 @@ class Source(ABC):
     def labels(self, indices: Indices) -> torch.Tensor | None:
         """The targets alone, in a source that has them without its inputs. They are never images."""
         return None
+
+    def known_labels(self) -> Indices | None:
+        """Every label that occurs, in a source that can tell at little cost."""
+        return None
+
+    def inspect(self, indices: Indices) -> None:  # noqa: B027
+        """Raise what a quick look at these samples shows to be wrong."""
 
 
 class LabelledSource(Source):
@@ -63,6 +75,19 @@ class LabelledSource(Source):
 
     def classes(self) -> int:
         return self._classes
+
+    def known_labels(self) -> Indices:
+        return np.unique(self._labels)
+
+
+def named_splits(names: Iterable[str], holder: Path) -> dict[str, str]:
+    """Those of the names of some folders or groups that stand for splits."""
+    found: dict[str, str] = {}
+    for name in names:
+        for split, spellings in SPLIT_NAMES.items():
+            if name.lower() in spellings and found.setdefault(split, name) != name:
+                raise InputError(f"{holder} holds both {found[split]} and {name}. Keep one of them.", "data.root")
+    return {split: found[split] for split in SPLIT_NAMES if split in found}
 
 
 def is_dense(targets: Any, extent: tuple[int, ...]) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -14,10 +14,13 @@ from torch.utils._pytree import tree_leaves
 
 from hpcpar.config.errors import InputError
 from hpcpar.data.augment import Augmentation
+from hpcpar.data.labels import Labels
 from hpcpar.data.order import Indices
 from hpcpar.data.source import Region, Source, is_dense
 
 Window = Callable[[tuple[int, ...]], Region]  # from an image's size, the region that a rank needs
+
+_MOST_INSPECTED, _MOST_INSPECTED_VALUES = 64, 2**24  # samples, and the values in their inputs
 
 
 class Batch(NamedTuple):
@@ -35,17 +38,20 @@ class Split:
     statistics: tuple[torch.Tensor, torch.Tensor] | None = None
     rgb: bool = False  # whether grey images are repeated into three channels
     augmentation: Augmentation | None = None
+    name: str = "train"
+    labels: Labels = field(default_factory=Labels)
+    _shaped: dict[Any, list[torch.Tensor]] = field(default_factory=dict, init=False)  # the statistics, for batches
 
     def __len__(self) -> int:
         return len(self.indices)
 
     def read(self, positions: Indices, epoch: int, window: Window | None = None) -> Batch:
         if window and (extent := self._readable_extent):
-            inputs, targets = self.source.read(self.indices[positions], epoch, region := window(extent))
+            inputs, targets = self._checked(self.indices[positions], epoch, region := window(extent))
             if (found := tuple(inputs.shape[2:])) != (wanted := tuple(span.stop - span.start for span in region)):
                 raise InputError(f"read_region was asked for {wanted} pixels, and returned {found}.", "data")
             return Batch(self._adjusted(inputs), targets, extent, self._has_dense_targets)
-        inputs, targets = self._resized(*self.source.read(self.indices[positions], epoch))
+        inputs, targets = self._resized(*self._checked(self.indices[positions], epoch))
         if self.augmentation:
             inputs, targets = self.augmentation(inputs, targets, self.indices[positions], epoch)
         if window is None:
@@ -57,6 +63,7 @@ class Split:
     def read_targets(self, positions: Indices, epoch: int, window: Window | None = None) -> Batch:
         """For a rank that needs no inputs: as little of them is read as the source allows."""
         if (labels := self.source.labels(self.indices[positions])) is not None:
+            self.labels.check(labels, self.name, self.indices[positions])
             return Batch(targets=labels)
         if self._readable_extent and not self._has_dense_targets:
             return Batch(targets=self.read(positions, epoch, corner(1)).targets)
@@ -76,6 +83,19 @@ class Split:
     def glimpse(self, position: int) -> Batch:
         """Enough of a sample to tell it from others."""
         return self.read(np.array([position]), 0, corner(8) if self._readable_extent else None)
+
+    def inspect(self) -> None:
+        """Look at samples from all over the split, so that what is wrong with many of them shows before submission."""
+        self.source.inspect(self.indices)
+        values = sum(leaf.numel() for leaf in tree_leaves(self.example()[0]) if isinstance(leaf, torch.Tensor))
+        count = min(len(self), _MOST_INSPECTED, _MOST_INSPECTED_VALUES // max(values, 1))
+        for position in np.linspace(0, len(self) - 1, count).round().astype(np.int64):
+            self.read_targets(position[None], 0)
+
+    def _checked(self, indices: Indices, epoch: int, region: Region | None = None) -> tuple[Any, Any]:
+        inputs, targets = self.source.read(indices, epoch, region)
+        self.labels.check(targets, self.name, indices)
+        return inputs, targets
 
     @property
     def _readable_extent(self) -> tuple[int, ...] | None:
@@ -105,16 +125,20 @@ class Split:
 
     def _adjusted(self, inputs: Any) -> Any:
         if self.statistics:
-            channels = _images(inputs, "normalize").shape[1]
-            if any(len(values) not in (1, channels) for values in self.statistics):
-                raise InputError(
-                    f"The images have {channels} channels. Give one value, or one for each.", "data.normalize"
-                )
-            mean, std = (values.to(inputs.dtype).view(-1, *[1] * (inputs.ndim - 2)) for values in self.statistics)
+            mean, std = self._statistics_for(_images(inputs, "normalize"))
             inputs = (inputs - mean).div_(std)
         if self.rgb and isinstance(inputs, torch.Tensor) and inputs.ndim == 4 and inputs.shape[1] == 1:
             inputs = inputs.repeat(1, 3, 1, 1)
         return inputs
+
+    def _statistics_for(self, images: torch.Tensor) -> list[torch.Tensor]:
+        dtype, axes, channels = kind = images.dtype, images.ndim - 2, images.shape[1]
+        if kind not in self._shaped:
+            if any(len(values) not in (1, channels) for values in self.statistics or ()):
+                message = f"The images have {channels} channels. Give one value, or one for each."
+                raise InputError(message, "data.normalize")
+            self._shaped[kind] = [values.to(dtype).view(-1, *[1] * axes) for values in self.statistics or ()]
+        return self._shaped[kind]
 
 
 def corner(side: int) -> Window:

@@ -56,6 +56,9 @@ class Synthetic(Source):
     def classes(self) -> int:
         return self._arguments.channels if self._arguments.task == "regress" else self._arguments.classes
 
+    def known_labels(self) -> Indices | None:
+        return self._labels.unique().numpy() if self._arguments.task == "classify" else None
+
     def read(self, indices: Indices, epoch: int, region: Region | None = None) -> tuple[torch.Tensor, torch.Tensor]:
         axes, chosen = len(self.extent), torch.from_numpy(indices)
         # Each is shaped to broadcast as samples x positions.

@@ -16,14 +16,22 @@ from hpcpar.config.data import samples_neighbours
 from hpcpar.config.errors import InputError
 from hpcpar.config.experiment import Experiment, Loss, Optimizer
 from hpcpar.data.catalog import open_splits
+from hpcpar.data.labels import Labels
 from hpcpar.data.own import seed_everything
+from hpcpar.data.source import IGNORED
 from hpcpar.data.split import Split
 from hpcpar.models import catalog
 from hpcpar.training.initial import load_initial_weights
+from hpcpar.training.outputs import count_outputs
 
 Criterion = Callable[[Any, Any], torch.Tensor]
 
 _LOSSES = {"cross_entropy": nn.CrossEntropyLoss, "mse": nn.MSELoss, "nll": nn.NLLLoss}
+_TAKES_LABELS = {
+    **dict.fromkeys(("cross_entropy", "torch.nn:CrossEntropyLoss", "torch.nn.functional:cross_entropy"), True),
+    **dict.fromkeys(("nll", "torch.nn:NLLLoss", "torch.nn.functional:nll_loss"), True),
+    "mse": False,
+}
 _OPTIMIZERS = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
 _SGD_RATE = 0.01  # torch's own default barely trains
 
@@ -31,11 +39,17 @@ _SGD_RATE = 0.01  # torch's own default barely trains
 def open_data(experiment: Experiment) -> dict[str, Split]:
     imports.enter(experiment.workdir)
     data, model = experiment.data, experiment.model.name
-    return open_splits(data, experiment.seed, catalog.takes_only_rgb(model), samples_neighbours(data, model))
+    rgb, neighbours = catalog.takes_only_rgb(model), samples_neighbours(data, model)
+    return open_splits(data, experiment.seed, rgb, neighbours, _labels(experiment.loss))
+
+
+def _labels(loss: Loss) -> Labels:
+    ignored = loss.args.get("ignore_index")
+    return Labels(_TAKES_LABELS.get(loss.name), ignored if isinstance(ignored, int) else IGNORED)
 
 
 def build_model(experiment: Experiment, train: Split, example: Any, dtype: torch.dtype) -> nn.Module:
-    """Exactly what the factory returns under the experiment's seed, then cast."""
+    """Exactly what the factory returns under the experiment's seed, then cast. The data learns its classes."""
     name, arguments = experiment.model.name, experiment.model.args
     if imports.is_import_path(name):
         factory = imports.resolve(name, "model")
@@ -60,7 +74,17 @@ def build_model(experiment: Experiment, train: Split, example: Any, dtype: torch
     model = model.double() if dtype == torch.float64 else model.float()
     if experiment.init_from:
         load_initial_weights(model, experiment.init_from)
+    if train.labels.wanted:
+        stated = None if imports.is_import_path(name) else arguments.get("num_classes")
+        _limit_labels(train.labels, stated or count_outputs(model, example, dtype), experiment.loss)
     return model
+
+
+def _limit_labels(labels: Labels, outputs: int | None, loss: Loss) -> None:
+    if outputs and isinstance(weights := loss.args.get("weight"), list) and len(weights) != outputs:
+        message = f"There are {len(weights)} weights, but the model has {outputs} classes. Give one for each."
+        raise InputError(message, "loss.args.weight")
+    labels.limit_to(outputs)
 
 
 def _classes(train: Split) -> int:

@@ -48,7 +48,18 @@ def drawn(split, positions, epoch=0):
     ]
 
 
-@pytest.mark.parametrize("changes", [{}, {**dict.fromkeys(csr("attr", FEATURES)), "attr_matrix": FEATURES}])
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {**dict.fromkeys(csr("attr", FEATURES)), "attr_matrix": FEATURES},
+        {"labels": LABELS[:, None].astype(">f4"), "attr_matrix": np.array(None), "class_names": np.array([{}, "a"])},
+        {
+            **dict.fromkeys(csr("adj", DIRECTED)),
+            **{name.replace("_", "_matrix."): array for name, array in csr("adj", DIRECTED).items()},
+        },
+    ],
+)
 def test_every_node_is_in_one_split_with_its_features_and_label(changes):
     write(**changes)
     batches = [split.read(np.arange(len(split)), 0) for split in opened(fanout=[]).values()]

@@ -1,13 +1,16 @@
+import fcntl
 import functools
 import gzip
 import hashlib
 import http.server
 import io
+import multiprocessing
 import os
 import pickle
 import struct
 import tarfile
 import threading
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 
 import h5py
@@ -22,6 +25,8 @@ from hpcpar.config.experiment import Data
 from hpcpar.data.catalog import open_splits
 from hpcpar.data.order import epoch_order
 from hpcpar.launch.downloads import fetch_missing
+
+from support.fetching import fetch, join
 
 RANDOM = np.random.default_rng(0)
 GREY = RANDOM.integers(256, size=(30, 28, 28), dtype=np.uint8)
@@ -59,9 +64,40 @@ def test_mnist_is_read_where_it_lies(tmp_path, name, folder, compress):
     assert (labels.tolist(), len(splits["train"])) == (LABELS[20:].tolist(), 20)
 
 
-@pytest.mark.parametrize("unpacked", [False, True])
+@pytest.mark.parametrize("renamed", ["{dotted}", "{dotted}.gz", "{bare}/{bare}", "MNIST/{bare}", "mnist/{bare}.gz"])
+def test_mnist_is_found_under_its_other_names_and_nothing_is_written(tmp_path, renamed, mirror):
+    for file in sorted(mirror.iterdir()):
+        target = tmp_path / "data" / renamed.format(bare=file.stem, dotted=file.stem.replace("-idx", ".idx"))
+        target.parent.mkdir(parents=True, exist_ok=True)
+        file.rename(target)
+    before = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")}
+    fetch_missing(Data(name="mnist", root=tmp_path / "data"), pytest.fail)
+    images, labels = whole(opened(name="mnist", root=tmp_path / "data", normalize=False)["train"])
+    assert torch.equal(images, torch.tensor(GREY[:20, None]) / 255) and labels.tolist() == LABELS[:20].tolist()
+    assert {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")} == before
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "train-labels-idx1-ubyte: it is not an IDX file of labels"),
+        (struct.pack(">II", 0x801, 20) + bytes(7), "holds 7 values of the 20"),
+        (struct.pack(">II", 0x801, 7) + bytes(7), "20 images, but 7 labels"),
+        (gzip.compress(GREY.tobytes())[:99], "train-labels-idx1-ubyte: Compressed file ended"),
+        (struct.pack(">II", 0x801, 20) + bytes([5, 0, 4, 1, 9, 2, 1, 3, 1, 4] * 2), "is MNIST's"),
+    ],
+    ids=["empty", "short", "too few", "short gzip", "digits"],
+)
+def test_a_wrong_idx_file_is_explained(tmp_path, content, message):
+    write_mnist(tmp_path / "data", compress=False)
+    (tmp_path / "data/train-labels-idx1-ubyte").write_bytes(content)
+    with pytest.raises(InputError, match=message):
+        opened(name="fashion_mnist", root=tmp_path / "data")
+
+
+@pytest.mark.parametrize("form", ["folder", "renamed folder", "archive", "renamed archive", "tar", "half unpacked"])
 @pytest.mark.parametrize("name", ["cifar10", "cifar100"])
-def test_cifar_is_read_from_its_archive_or_folder(tmp_path, name, unpacked):
+def test_cifar_is_read_from_its_archive_or_folder(tmp_path, name, form):
     public = datasets.PUBLIC[name]
     files = ["train", "test"] if name == "cifar100" else [*(f"data_batch_{n}" for n in range(1, 6)), "test_batch"]
     (tmp_path / public.unpacked).mkdir()
@@ -69,10 +105,17 @@ def test_cifar_is_read_from_its_archive_or_folder(tmp_path, name, unpacked):
         key = b"fine_labels" if name == "cifar100" else b"labels"
         (tmp_path / public.unpacked / file).write_bytes(pickle.dumps({b"data": COLOUR[rows], key: rows.tolist()}, 2))
     root = tmp_path
-    if not unpacked:
+    if form == "renamed folder":
+        root = (tmp_path / public.unpacked).rename(tmp_path / "mine")
+    elif form != "folder":
         (root := tmp_path / "packed").mkdir()
-        with tarfile.open(root / next(iter(public.files)), "w:gz") as archive:
+        packed = root / next(iter(public.files)).removesuffix(".gz" * (form == "tar"))
+        with tarfile.open(packed, "w" if form == "tar" else "w:gz") as archive:
             archive.add(tmp_path / public.unpacked, public.unpacked)
+        if form == "half unpacked":
+            (root / public.unpacked).mkdir()
+            (root / public.unpacked / files[0]).touch()
+        root = packed.rename(tmp_path / "mine.tgz") if form == "renamed archive" else root
     train = opened(name=name, root=root, normalize={"mean": 0.5, "std": 0.5})["train"]
     images, labels = whole(train)
     torch.testing.assert_close(images, torch.tensor(COLOUR[labels].reshape(-1, 3, 32, 32) / 127.5 - 1).float())
@@ -196,6 +239,30 @@ def test_submission_downloads_once_and_a_node_never_does(tmp_path, mirror):
     fetch_missing(data, said.append)
     fetch_missing(data, said.append)
     assert (len(said), len(open_splits(data, 0, False)["train"])) == (4, 20)
+
+
+def test_many_jobs_fill_one_cache_and_each_file_is_downloaded_once(tmp_path, mirror):
+    root, public = tmp_path / "new", datasets.PUBLIC["mnist"]
+    with ProcessPoolExecutor(4, context := multiprocessing.get_context("spawn"), join, (context.Barrier(4),)) as pool:
+        said, checksums = zip(*pool.map(fetch, [root] * 4, [public] * 4), strict=True)
+    assert sum(line.startswith("Downloading") for lines in said for line in lines) == 4
+    assert list(checksums) == [public.files] * 4
+    assert sorted(os.listdir(root / "MNIST/raw")) == sorted(public.files)
+
+
+def test_a_suspended_job_does_not_hold_up_the_others_for_ever(tmp_path, mirror, monkeypatch):
+    monkeypatch.setattr("hpcpar.launch.downloads._PATIENCE", 0.1)
+    (folder := tmp_path / "new/MNIST/raw").mkdir(parents=True)
+    with (folder / ".download.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        fetch_missing(Data(name="mnist", root=tmp_path / "new"), (said := []).append)
+    assert [line.split()[0] for line in said] == ["Waiting", *["Downloading"] * 4]
+
+
+def test_a_cache_that_cannot_be_written_is_explained_before_any_download(tmp_path, mirror):
+    (tmp_path / "file").touch()
+    with pytest.raises(InputError, match=r"cannot be put there: Not a directory. Name the folder"):
+        fetch_missing(Data(name="mnist", root=tmp_path / "file"), pytest.fail)
 
 
 def test_a_damaged_download_is_not_kept(tmp_path, mirror):

@@ -1,3 +1,5 @@
+import gzip
+
 import numpy as np
 import pytest
 import torch
@@ -49,7 +51,25 @@ def test_a_file_named_for_training_does_not_also_validate(tmp_path):
         opened(tmp_path, train="valid.txt", val="tset.txt")
 
 
-@pytest.mark.parametrize(("content", "message"), [("café au lait".encode("utf-16"), "not UTF-8"), (b"", "no text")])
+def test_joined_files_with_marks_and_other_names_read_like_clean_ones(tmp_path):
+    (tmp_path / "Train.TXT").write_bytes("\ufeffa b\r\n\ufeffa 語\n".encode())
+    (tmp_path / "validation.txt").write_text("b a")
+    splits = opened(tmp_path)
+    assert (spelt(splits["train"])[0], spelt(splits["val"])[0]) == (["a", "b", "<eos>", "a", "語"], ["b", "a"])
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("café au lait".encode("utf-16"), "not UTF-8 text: it looks like UTF-16"),
+        ("plain words".encode("utf-16-le"), "not UTF-8 text: it looks like UTF-16"),
+        ("plain words".encode("utf-32"), "not UTF-8 text: it looks like UTF-32"),
+        ("a b\r\nun café".encode("cp1252"), "not UTF-8 text: see line 2"),
+        (gzip.compress(b"a b", mtime=0), "not UTF-8 text: it is compressed"),
+        (b"", "no text"),
+        ("\ufeff".encode(), "no text"),
+    ],
+)
 def test_a_file_that_is_not_text_is_explained(tmp_path, content, message):
     (tmp_path / "book").write_bytes(content)
     with pytest.raises(InputError, match=message):

@@ -1,0 +1,89 @@
+"""Finds the splits, classes and files of an image folder.
+
+root/cat/1.png        or        root/train/cat/1.png
+root/dog/far/2.png              root/val/dog/2.png
+"""
+
+from __future__ import annotations
+
+import os
+import unicodedata
+from collections.abc import Iterator
+from pathlib import Path
+
+from hpcpar.config.errors import InputError
+from hpcpar.data.source import named_splits
+
+_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".tif", ".tiff", ".bmp", ".gif", ".webp"),
+    *(".pbm", ".pgm", ".ppm", ".pnm", ".jp2", ".avif", ".heic"),
+)
+_CLUTTER = {"__macosx", "__pycache__", "@eadir", "lost+found", "$recycle.bin", "system volume information"}
+
+
+def find_splits(root: Path) -> dict[str, Path]:
+    inside = _folders_in(root)
+    folders = {split: root / name for split, name in named_splits(inside, root).items()}
+    others = [name for name in inside if root / name not in folders.values() and any(images_in(root / name))]
+    if folders and "train" not in folders and not others:
+        raise _refusal(f"{root} holds {', '.join(inside)}, but no folder train. Add it, or name one of these.")
+    if "train" not in folders or (others and not _folders_in(folders["train"])):  # a train is also a vehicle
+        if len(inside) == 1 and len(_folders_in(root / inside[0])) > 1:
+            raise _refusal(f"{root} holds only the folder {inside[0]}, which would be the one class. Name that folder.")
+        return {"train": root}
+    if others and len(folders) == 1:
+        raise _refusal(
+            f"{root} holds {folders['train'].name} and {others[0]}, which could be splits or classes. Name the "
+            "training split's own folder, call the other split val or test, or give the class another name."
+        )
+    trained = set(_folders_in(folders["train"]))
+    for split in ("val", "test") if trained else ():
+        if split in folders and trained.isdisjoint(_folders_in(folders[split])):
+            if split == "val":
+                raise _refusal(f"{folders[split]} has no folder for any class in training. Sort its images into them.")
+            del folders[split]  # a competition's test images come without labels
+    return folders
+
+
+def find_classes(folders: dict[str, Path]) -> list[str]:
+    """From all splits, so that a class that one of them lacks does not shift its labels."""
+    inside = {folder: _folders_in(folder) for folder in folders.values()}
+    first: dict[str, Path] = {}
+    for folder, names in inside.items():
+        for name in names:
+            twin = first.setdefault(unicodedata.normalize("NFC", name).casefold().strip(), folder / name)
+            if name not in inside[twin.parent]:
+                raise _refusal(f"{twin} and {folder / name} look like one class. Spell them exactly alike.")
+    return sorted({name for names in inside.values() for name in names})
+
+
+def images_in(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    """In the order of their names, at any depth, and through links unless they lead back up."""
+    real = folder.resolve()
+    for entry in _entries(folder):
+        if entry.is_dir():
+            if not any(each.is_relative_to(Path(entry).resolve()) for each in (real, *above)):
+                yield from images_in(Path(entry), above | {real})
+        elif entry.name.lower().endswith(_SUFFIXES):
+            yield Path(entry)
+
+
+def _folders_in(folder: Path) -> list[str]:
+    return [entry.name for entry in _entries(folder) if entry.is_dir()]
+
+
+def _entries(folder: Path) -> list[os.DirEntry[str]]:
+    """Samples or a whole class must not go missing quietly, as where a node lacks a mount."""
+    try:
+        with os.scandir(folder) as found:
+            entries = [each for each in found if not each.name.startswith(".") and each.name.lower() not in _CLUTTER]
+    except OSError as error:
+        raise _refusal(f"Cannot list {folder}: {error.strerror}. Every node must be able to read it.") from None
+    for entry in entries:
+        if entry.is_symlink() and not os.path.exists(entry):
+            raise _refusal(f"{entry.path} links to {os.readlink(entry)}, which is not there. Mend it or remove it.")
+    return sorted(entries, key=lambda entry: entry.name)
+
+
+def _refusal(message: str) -> InputError:
+    return InputError(message, "data.root")

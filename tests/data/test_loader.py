@@ -1,0 +1,64 @@
+import random
+import threading
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+
+from hpcpar.config.errors import InputError
+from hpcpar.data.loader import Loader, Reader, Request
+from hpcpar.data.order import derive_seed
+from hpcpar.data.own import seed_everything
+from hpcpar.runtime.randomness import host_state
+from hpcpar.training.components import open_data
+
+from support.experiments import experiment
+from support.odd_data import SeldomRandom
+
+
+def loader(changes, workers=0, pin_memory=False, outputs=None):
+    opening = partial(open_data, experiment(changes))
+    (splits := opening())["train"].labels.limit_to(outputs)
+    return Loader(Reader(opening, splits), workers, pin_memory)
+
+
+def requests(*batches):
+    return [[Request("train", 1, np.array(positions), True, True, None)] for positions in batches]
+
+
+@pytest.mark.parametrize("batches", [[[0, 6], [1, 3], [5]], [[5, 6], [3]]])
+def test_a_sample_that_seldom_draws_has_its_own_seed_and_disturbs_no_generator(batches):
+    dataset, expected = SeldomRandom(), []
+    for index in sum(batches, []):  # noqa: RUF017
+        seed_everything(derive_seed(3, "train", 1, index))
+        expected.append(float(dataset[index][0]))
+    random.seed(1)
+    reading, before = loader({"data.train": {"name": "support.odd_data:SeldomRandom"}}), host_state()
+    assert torch.cat([batch.inputs for (batch,) in reading.read(requests(*batches))]).tolist() == expected
+    assert host_state() == before
+
+
+@pytest.mark.parametrize(("changes", "ahead"), [({"data": {"name": "synthetic"}}, True), ({}, False)])
+def test_batches_for_a_gpu_are_pinned_and_read_ahead_unless_that_could_disturb_a_seed(changes, ahead, monkeypatch):
+    pin = torch.Tensor.pin_memory if torch.cuda.is_available() else torch.clone
+
+    def pin_and_mark(tensor):
+        (pinned := pin(tensor)).pinned_by = threading.current_thread()
+        return pinned
+
+    monkeypatch.setattr(torch.Tensor, "pin_memory", pin_and_mark)
+    wanted, reading = requests([0, 1], [4, 2], [3]), loader(changes, pin_memory=True)
+    next(reading.read(left := iter(wanted)))
+    assert len(list(left)) == 2 - ahead
+    for (found,), (plain,) in zip(reading.read(wanted), loader(changes).read(wanted), strict=True):
+        assert torch.equal(found.inputs, plain.inputs) and torch.equal(found.targets, plain.targets)
+        assert {each.pinned_by is not threading.current_thread() for each in found[:2]} == {ahead}
+
+
+def test_a_worker_checks_labels_and_its_error_has_no_traceback():
+    changes = {"data.train": {"name": "support.odd_data:Labelled", "args": {"labels": [3, 4]}}}
+    batches = loader(changes, workers=1, outputs=4).read(requests([0], [1]))
+    assert next(batches)[0].targets.tolist() == [3]
+    with pytest.raises(InputError, match=r"^data: Sample 1 of the train split has the label 4"):
+        next(batches)
