@@ -5,6 +5,7 @@ from __future__ import annotations
 import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -32,11 +33,12 @@ def seed_everything(seed: int) -> None:
 def _own_randomness() -> Iterator[Callable[[], bool]]:
     """Leave the generators as they were, so that reading data changes no dropout mask.
 
-    It gives a function that tells whether Python's or NumPy's has moved.
+    It gives a function that tells, once all is read, whether Python's or NumPy's has moved.
     """
     ours, python = torch.get_rng_state(), random.getstate()
     numpy: Any = np.random.get_state()
 
+    @cache
     def has_drawn() -> bool:
         now: Any = np.random.get_state()
         return now[2:] != numpy[2:] or now[1].tobytes() != numpy[1].tobytes() or random.getstate() != python
@@ -45,8 +47,9 @@ def _own_randomness() -> Iterator[Callable[[], bool]]:
         yield has_drawn
     finally:
         torch.set_rng_state(ours)
-        random.setstate(python)
-        np.random.set_state(numpy)
+        if has_drawn():
+            random.setstate(python)
+            np.random.set_state(numpy)
 
 
 class OwnDataset(Source):
