@@ -1,7 +1,21 @@
 """Exact parallel PyTorch training as Slurm batch jobs.
 
-The public interface is the `hpcpar` command, the YAML files, the run directory and `hpcpar.tiling`.
+The public interface is the `hpcpar` command, the YAML files, the run directory, the names here and `hpcpar.tiling`.
 Every other module is private.
 """
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from hpcpar.api import InputError, Run, Status, submit
+
+__all__ = ["InputError", "Run", "Status", "submit"]
 __version__ = "0.1.0"
+
+
+def __getattr__(name: str) -> Any:
+    """Ranks and commands import this package too, and need none of these."""
+    if name not in __all__:
+        raise AttributeError(f"module 'hpcpar' has no attribute {name!r}")
+    return getattr(importlib.import_module("hpcpar.api"), name)

@@ -1,5 +1,6 @@
 """What several commands share: options, and the exit status for bad input."""
 
+import glob
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,10 +11,20 @@ import typer
 
 from hpcpar.config.errors import InputError
 
+
+def _sites(incomplete: str) -> list[str]:
+    from hpcpar.config.site_files import known_sites
+
+    return [*known_sites(), *glob.glob(f"{glob.escape(incomplete)}*.y*ml")]
+
+
 Experiment = Annotated[Path, typer.Argument(metavar="EXP", help="The experiment's YAML file.", show_default=False)]
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="The directory of a run or a sweep.", show_default=False)]
 Site = Annotated[
-    str | None, typer.Option(metavar="NAME[:TARGET]|FILE", help="The cluster: a shipped site, or your own file.")
+    str | None,
+    typer.Option(
+        metavar="NAME[:TARGET]|FILE", help="The cluster: a shipped site, or your own file.", autocompletion=_sites
+    ),
 ]
 Account = Annotated[str | None, typer.Option(metavar="NAME", help="The Slurm account to charge.")]
 Overrides = Annotated[

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from hpcpar.config import saved_code
 from hpcpar.config.errors import InputError, suggest
 
 
@@ -22,6 +23,7 @@ def enter(workdir: Path) -> None:
     os.chdir(workdir)
     if str(workdir) not in sys.path[:1]:
         sys.path.insert(0, str(workdir))
+    saved_code.use(workdir)
 
 
 def resolve(name: str, key: str) -> Callable[..., Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -15,14 +16,38 @@ from hpcpar.config.experiment import Experiment
 from hpcpar.config.layout import Layout
 from hpcpar.config.site import read_site
 from hpcpar.config.values import crossed
+from hpcpar.launch import preflight
+from hpcpar.launch.downloads import fetch_missing
 from hpcpar.launch.job import Job
+from hpcpar.launch.launchers import find_mpirun
 from hpcpar.launch.supervisor import supervise
 from hpcpar.results.history import History
 from hpcpar.results.progress import Display
+from hpcpar.results.recorder import Recorder
+from hpcpar.results.run_directory import RunDirectory, default_path
 
 STEPS = 3
 _MOST_RANKS = 8  # above this, one replica runs in place of two
 _RANK_BYTES = 400 * 2**20  # what a rank takes before it holds a model
+
+
+def rehearse(job: Job, out: Path | None, check: bool, display: Display) -> bool:
+    """Show the script, then run a few steps here. Nothing is submitted, and nothing is left behind."""
+    display.say(job.script(RunDirectory(out or default_path(job.experiment.name))))
+    with job.document.locating():
+        fetch_missing(job.experiment.data, display.say)
+        small, cuts = shrink(job, preflight.check(job, display.say, shrink=True)["size"] if check else None)
+        if small.experiment.parallel.needs_mpi:
+            find_mpirun(small.site)
+    which = " of the sweep's first point" * bool(job.point)
+    display.say(f"Dry run: nothing is submitted. Running up to {STEPS} steps{which} on this machine's CPU with gloo.")
+    history = run(small, cuts, display)
+    display.summarize(history, None)
+    if history.state != "completed":
+        print(f"{history.attributes['error'].rstrip()}\nThe dry run failed.", file=sys.stderr)
+        return False
+    display.say("The dry run passed.")
+    return True
 
 
 def shrink(job: Job, size: list[int] | None, most_samples: int = 8) -> tuple[Job, list[str]]:
@@ -68,7 +93,9 @@ def run(job: Job, cuts: list[str], display: Display, task: str = "train") -> His
     if cuts:
         display.say(f"Shrunk to fit this machine: {', '.join(cuts)}.")
     with tempfile.TemporaryDirectory(prefix="hpcpar-") as folder:
-        return supervise(job.prepare(Path(folder, "run")), display, task=task)
+        directory = RunDirectory.create(job.experiment.name, Path(folder, "run"))
+        job.write(directory, Recorder(directory))
+        return supervise(directory, display, task=task)
 
 
 def _replicas_that_fit(experiment: Experiment) -> int:

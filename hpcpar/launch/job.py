@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import math
 import shutil
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from hpcpar import __version__
 from hpcpar.config.consistency import require_consistent
+from hpcpar.config.datasets import PUBLIC
 from hpcpar.config.errors import InputError, Problem
 from hpcpar.config.experiment import Experiment, experiment_in
 from hpcpar.config.placement import Placement, place
 from hpcpar.config.reader import Document, read_document
-from hpcpar.config.site import Site, read_site
+from hpcpar.config.site import Site, default_site, read_site
 from hpcpar.config.sweep import expand
 from hpcpar.launch.script import render_script
 from hpcpar.results.atomic import replacing
@@ -25,6 +26,13 @@ from hpcpar.results.run_directory import RunDirectory
 
 def slurm_is_here() -> bool:
     return shutil.which("sbatch") is not None
+
+
+def site_to_submit_to(named: str | Path | None, local: bool, say: Callable[[str], None]) -> str | Path | None:
+    if not (local or named or default_site() or slurm_is_here()):
+        say("There is no Slurm on this machine, so the job runs locally.")
+        return "local"
+    return "local" if local else named
 
 
 @dataclass(frozen=True)
@@ -37,15 +45,16 @@ class Job:
 
     @classmethod
     def read_all(
-        cls, path: Path, site_name: str | Path, overrides: Iterable[str] = (), account: str | None = None
+        cls, path: Path, site: Site | str | Path | None, overrides: Iterable[str] = (), account: str | None = None
     ) -> list[Job]:
-        """One job, or one for each point of a sweep."""
+        """One job, or one for each point of a sweep. Without a site, the user's default."""
         points, cap = expand(read_document(path, overrides))
-        site, jobs, problems = read_site(site_name, account), [], list[Problem]()
+        site, jobs, problems = site if isinstance(site, Site) else read_site(site, account), [], list[Problem]()
         for point in points:
             try:
                 with point.document.locating():
-                    require_consistent(experiment := experiment_in(point.document, path.parent))
+                    experiment = _with_data_of(site, experiment_in(point.document, path.parent), point.document)
+                    require_consistent(experiment)
                     place(experiment, site)
                 jobs.append(cls(experiment, site, point.document, point.values, cap))
             except InputError as error:
@@ -55,9 +64,11 @@ class Job:
         return jobs
 
     @classmethod
-    def read(cls, path: Path, site_name: str | Path, overrides: Iterable[str] = (), account: str | None = None) -> Job:
+    def read(
+        cls, path: Path, site: Site | str | Path | None, overrides: Iterable[str] = (), account: str | None = None
+    ) -> Job:
         """Of a sweep, the first point."""
-        return cls.read_all(path, site_name, overrides, account)[0]
+        return cls.read_all(path, site, overrides, account)[0]
 
     @property
     def placement(self) -> Placement:
@@ -76,11 +87,8 @@ class Job:
             self.site.chain_length, math.ceil(resources.budget / resources.time) + 1 if resources.budget else 1000
         )
 
-    def prepare(self, out: Path | None) -> RunDirectory:
-        """Make a run directory that holds all that the supervisor needs."""
-        run = RunDirectory.create(self.experiment.name, out)
-        self.write(run, Recorder(run))
-        return run
+    def runs_folder(self, out: Path | None) -> Path | None:
+        return None if out else self.site.folder("runs")
 
     def write(self, run: RunDirectory, recorder: Recorder) -> None:
         resolved = self.experiment.to_yaml()
@@ -90,8 +98,17 @@ class Job:
         recorder.describe(
             name=self.experiment.name,
             experiment=resolved,
-            site=self.site.name,
+            site=self.site.label,
             path=str(run.path),
             hpcpar_version=__version__,
         )
         recorder.queue()
+
+
+def _with_data_of(site: Site, experiment: Experiment, document: Document) -> Experiment:
+    """A public dataset lies in the site's folder for data, unless the experiment says where."""
+    data = document.data["data"]
+    if site.data_dir and experiment.data.name in PUBLIC and not (isinstance(data, dict) and data.get("root")):
+        root = (site.folder("data") or Path()).absolute()
+        return experiment.model_copy(update={"data": experiment.data.model_copy(update={"root": root})})
+    return experiment

@@ -65,7 +65,7 @@ class Ownership:
         if card["folder"] != self._card.parent.stat().st_ino and card["path"] != str(run.path):
             return None  # this is a copy of its run
         if card["job"] and card["cluster"] == slurm.cluster_name():
-            if card["job"] == os.environ.get("SLURM_JOB_ID") and card["restarts"] < slurm.restart_count():
+            if card["job"] == slurm.current_job() and card["restarts"] < slurm.restart_count():
                 return None
             if slurm.job_state(card["job"]) in (*slurm.ENDED, slurm.FORGOTTEN, "PENDING"):
                 return None
@@ -100,6 +100,25 @@ def owning(run: RunDirectory, slurm_job_id: str = "", submitting: bool = False) 
 def is_owned(run: RunDirectory) -> bool:
     """Whether the last owner has yet to let go. It may be dead."""
     return any(run.owners.glob("[0-9]*/scratch"))
+
+
+def local_owner(run: RunDirectory) -> int | None:
+    """The process that runs this on this machine, without Slurm."""
+    with contextlib.suppress(OSError):
+        card = json.loads((run.owners / str(_last(run)) / "owner.json").read_text())
+        ours = card["machine"] == _machine() and card["path"] == str(run.path) and not card["job"]
+        if ours and is_owned(run) and not card["submitting"] and _started(card["pid"]) == card["started"]:
+            return int(card["pid"])
+    return None
+
+
+def is_alive_elsewhere(run: RunDirectory) -> bool:
+    """Whether an owner that cannot be looked up from here has just been heard from."""
+    with contextlib.suppress(OSError):
+        card = run.owners / str(_last(run)) / "owner.json"
+        recent = time.time() - card.stat().st_mtime < 3 * _RENEW_EVERY
+        return recent and is_owned(run) and json.loads(card.read_text())["machine"] != _machine()
+    return False
 
 
 def _last(run: RunDirectory) -> int:

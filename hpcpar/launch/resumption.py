@@ -1,50 +1,95 @@
-"""`hpcpar resume`: goes on with a run from its newest checkpoint, perhaps elsewhere and in another layout."""
+"""`hpcpar resume`: goes on with a run, or a sweep's unfinished points, perhaps elsewhere and in another layout."""
 
 from __future__ import annotations
 
 import contextlib
 import json
 import os
+import shlex
 import shutil
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from hpcpar.config.changes import unmeant_changes
 from hpcpar.config.errors import InputError
 from hpcpar.config.experiment import read_experiment
-from hpcpar.launch import slurm, submission
+from hpcpar.config.saved_code import changed_files
+from hpcpar.config.site import read_site, read_stored_site
+from hpcpar.launch import dry_run, slurm, submission
 from hpcpar.launch.job import Job
 from hpcpar.launch.ownership import owning
+from hpcpar.launch.predecessors import Predecessors
+from hpcpar.launch.provenance import provenance
+from hpcpar.launch.status import statuses
+from hpcpar.launch.submission import Options, Outcome
 from hpcpar.results import checkpoints
 from hpcpar.results.history import History
 from hpcpar.results.journal import Journal
 from hpcpar.results.progress import Display
 from hpcpar.results.recorder import Recorder
-from hpcpar.results.run_directory import RunDirectory
+from hpcpar.results.run_directory import RunDirectory, reserve
+from hpcpar.results.sweep_directory import SweepDirectory
+
+
+@dataclass(frozen=True)
+class Changes:
+    site: str | Path | None = None
+    overrides: Sequence[str] = ()
+    account: str | None = None
+    allowed: Sequence[str] = ()  # keys whose change may alter the maths
+    code: str | None = None  # `saved` or `current`; by default, current only for a run that failed
+
+
+def resume(path: Path, changes: Changes, options: Options, display: Display, rehearse: bool = False) -> Outcome:
+    sweep = SweepDirectory(path) if SweepDirectory(path).manifest.exists() else None
+    runs = RunDirectory.find(path) if sweep else [RunDirectory.open(path)]
+    chosen = _unfinished(runs, sweep, changes, options.out is not None or rehearse, display)
+    if not chosen:
+        return Outcome((sweep or runs[0]).path, True)
+    if rehearse:
+        return Outcome(path, dry_run.rehearse(chosen[0].job_to_check, options.out or path, options.check, display))
+    RunDirectory.require_free(options.out)
+    after = Predecessors(options.after, chosen[0].job.site.is_local)
+    for code in dict.fromkeys(each.code for each in chosen):
+        jobs = [after.as_checkable(each.job_to_check) for each in chosen if each.code == code]
+        submission.get_ready(jobs, options.check, display, code)
+    for note in dict.fromkeys(note for each in chosen for note in each.notes()):
+        display.say(note)
+    if options.out:
+        sweep = _copy(chosen, sweep, options.out)
+    return _submit(chosen, sweep, after, options.wait, display)
 
 
 class Resumption:
-    def __init__(
-        self, path: Path, site: str | None, overrides: Sequence[str], account: str | None, meant: Sequence[str]
-    ) -> None:
-        self.run = run = RunDirectory.open(path)
+    """One run, as it would go on."""
+
+    def __init__(self, run: RunDirectory, changes: Changes) -> None:
+        self.run = run
         self.history = History()
         self.history.apply(Journal(run.journal).read_new())
         self._old = read_experiment(run.experiment)[0]
-        self.job = job = Job.read(
-            run.experiment, site or run.site, [*self._moved_paths(), *map(_from_here, overrides)], account
-        )
+        site = read_site(changes.site, changes.account) if changes.site else read_stored_site(run.site, changes.account)
+        job = Job.read(run.experiment, site, [*self._moved_paths(), *map(_from_here, changes.overrides)])
+        if job.point:
+            raise InputError("A run cannot become a sweep. Submit one with init_from.", "sweep", "--set")
+        self.job = job = replace(job, point=json.loads(self.history.attributes.get("point", "{}")))
         self._has_checkpoint = bool(checkpoints.newest_first(run.checkpoints))
         with job.document.locating():
             batch_norm = self.history.attributes.get("batch_norm", False)
             if self._has_checkpoint and (
-                problems := list(unmeant_changes(self._old, job.experiment, batch_norm, meant))
+                problems := list(unmeant_changes(self._old, job.experiment, batch_norm, changes.allowed))
             ):
                 raise InputError.of(problems)
             if job.experiment.train.epochs < (begun := self._epochs_begun()):
                 raise InputError(f"The run has begun {begun} epochs already. Use at least that many.", "train.epochs")
-        self._data_may_differ = any(key.partition(".")[0] == "data" for key in meant)
+        self.data_may_differ = any(key.partition(".")[0] == "data" for key in changes.allowed)
+        saved = run.saved_code() if job.experiment.snapshot.enabled else None
+        self._edited = (
+            [file for file in changed_files(saved, job.experiment.workdir) if file.suffix == ".py"] if saved else []
+        )
+        fixed = self.history.state == "failed" and self._edited
+        self.code = saved if (changes.code or ("current" if fixed else "saved")) == "saved" else None
 
     @property
     def finished(self) -> bool:
@@ -58,27 +103,20 @@ class Resumption:
             replace(self.job, experiment=experiment.changed({"init_from": None})) if self._has_checkpoint else self.job
         )
 
-    def submit(self, out: Path | None, wait: bool, check: bool, display: Display) -> bool:
-        """With `out`, the run goes on in a copy. Returns False if it is known to have failed."""
-        if not out:
-            self._require_no_job()
-        RunDirectory.require_free(out)
-        submission.get_ready(self.job_to_check, check, display)
-        self._explain(display)
-        run = self._copy(out) if out else self.run
-        with owning(run, submitting=True) as ownership:
-            if not out:
-                self._require_no_job()  # another resume may have queued one during the check
-            self.job.write(run, recorder := Recorder(run, ownership.scratch))
-            if self._data_may_differ:
-                recorder.describe(train_samples=0)
-            run.job_id.unlink(missing_ok=True)
-            try:
-                queued = submission.queue(self.job, run, display)
-            except slurm.RefusedError as error:
-                recorder.end("interrupted", "refused", str(error))
-                raise
-        return submission.start(self.job, run, wait, display, queued)
+    def notes(self) -> list[str]:
+        new, notes, which = self.job.experiment, [], "A point that" if self.job.point else "The run"
+        if not self._has_checkpoint and self.history.state == "completed":
+            message = "This run kept no checkpoint, and would start from the beginning. Start a new one with init_from."
+            raise InputError(message, place=str(self.run.path))
+        if not self._has_checkpoint:
+            notes.append(f"{which} has no checkpoint{'' if self.job.point else ', so it'} starts from the beginning.")
+        elif new.train.epochs != self._old.train.epochs and new.optimizer.lr_schedule:
+            notes.append(f"The learning rate now follows its schedule as laid out over {new.train.epochs} epochs.")
+        if self._edited:
+            names = ", ".join(file.name for file in self._edited[:3]) + ", ..." * (len(self._edited) > 3)
+            using, other = ("as it was submitted", "current") if self.code else ("as it is now", "saved")
+            notes.append(f"Your code has changed ({names}). It runs {using}; for the other, pass --code {other}.")
+        return notes
 
     def _epochs_begun(self) -> int:
         """By the newest checkpoint."""
@@ -87,27 +125,6 @@ class Resumption:
                 manifest = checkpoints.read_manifest(checkpoint)
                 return int(manifest["epoch"] + (manifest["samples"] > 0))
         return 0
-
-    def _explain(self, display: Display) -> None:
-        new = self.job.experiment
-        if not self._has_checkpoint and self.history.state == "completed":
-            message = "This run kept no checkpoint, and would start from the beginning. Start a new one with init_from."
-            raise InputError(message, place=str(self.run.path))
-        if not self._has_checkpoint:
-            display.say("The run has no checkpoint, so it starts from the beginning.")
-        elif new.train.epochs != self._old.train.epochs and new.optimizer.lr_schedule:
-            display.say(f"The learning rate now follows its schedule as laid out over {new.train.epochs} epochs.")
-
-    def _require_no_job(self) -> None:
-        """A job that waits in the queue does not own the run yet, but will."""
-        known = dict.fromkeys(
-            [*self.run.job_ids(), *filter(None, self.history.columns["attempts"]["slurm_job_id"][-1:])]
-        )
-        if str(self.run.path) == self.history.attributes["path"]:
-            over = (None, slurm.FORGOTTEN, "COMPLETING", *slurm.ENDED)
-            if queued := " ".join(job_id for job_id in known if slurm.job_state(job_id) not in over):
-                message = f"This run is still in Slurm's queue. Wait for it, or end it first with: scancel {queued}"
-                raise InputError(message, place=str(self.run.path))
 
     def _moved_paths(self) -> list[str]:
         """Overrides for the folders that are gone, but lie as they did relative to the run: they moved with it."""
@@ -119,12 +136,70 @@ class Resumption:
         }
         return [f"{key}={_quoted(path)}" for key, path in moved.items() if os.path.exists(path)]
 
-    def _copy(self, out: Path) -> RunDirectory:
-        with owning(self.run):  # so that it does not change under the copying
-            run = RunDirectory.create(self._old.name, out)
-            skipped = shutil.ignore_patterns(self.run.owners.name, self.run.job_id.name)
-            shutil.copytree(self.run.path, run.path, symlinks=True, ignore=skipped, dirs_exist_ok=True)
-        return run
+
+def _unfinished(
+    runs: list[RunDirectory], sweep: SweepDirectory | None, changes: Changes, in_a_copy: bool, display: Display
+) -> list[Resumption]:
+    busy = [status.path for status in statuses(runs) if status.jobs or (sweep and status.state == "running")]
+    if busy and not sweep and not in_a_copy:
+        raise _still_queued(runs[0].path)
+    idle = [Resumption(run, changes) for run in runs if not sweep or run.path not in busy]
+    chosen = [each for each in idle if not each.finished]
+    if sweep:
+        counts = (len(chosen), "to resume"), (len(idle) - len(chosen), "completed"), (len(busy), "still under way")
+        display.say(f"Of {len(runs)} points: {', '.join(f'{count} {words}' for count, words in counts if count)}.")
+    elif not chosen:
+        display.say("This run has completed, and is not run again. To train on, raise train.epochs with --set.")
+    return chosen
+
+
+def _submit(
+    chosen: list[Resumption], sweep: SweepDirectory | None, after: Predecessors, wait: bool, display: Display
+) -> Outcome:
+    with contextlib.ExitStack() as stack:
+        owners = [stack.enter_context(owning(each.run, submitting=True)) for each in chosen]
+        for status in statuses([each.run for each in chosen]):  # another resume may have queued one during the check
+            if status.jobs:
+                raise _still_queued(status.path)
+        recorders = [Recorder(each.run, owner.scratch) for each, owner in zip(chosen, owners, strict=True)]
+        for each, recorder in zip(chosen, recorders, strict=True):
+            if each.code is None:
+                submission.take_snapshot([each.job], display).save(each.run.code)
+                recorder.describe(**provenance(each.job.experiment.workdir))
+            recorder.describe(after=after.attribute, **({"train_samples": 0} if each.data_may_differ else {}))
+            each.job.write(each.run, recorder)
+            each.run.job_id.unlink(missing_ok=True)
+        try:
+            points = [(each.job, each.run) for each in chosen]
+            submitted = submission.queue(points, sweep, after.dependencies, display)
+        except slurm.RefusedError as error:
+            for recorder in recorders:
+                recorder.end("interrupted", "refused", str(error))
+            raise
+    return submission.see_to(submitted, wait, display)
+
+
+def _still_queued(path: Path) -> InputError:
+    message = (
+        f"This run is still in Slurm's queue. Wait for it, or end it first with: hpcpar cancel {shlex.quote(str(path))}"
+    )
+    return InputError(message, place=str(path))
+
+
+def _copy(chosen: list[Resumption], sweep: SweepDirectory | None, out: Path) -> SweepDirectory | None:
+    """From here on, each of them stands for its copy."""
+    first = chosen[0].run
+    skipped = shutil.ignore_patterns(first.owners.name, first.job_id.name)
+    with contextlib.ExitStack() as stack:
+        for each in chosen:
+            stack.enter_context(owning(each.run))  # so that it does not change under the copying
+        source, target = (sweep or first).path, reserve("", out)
+        shutil.copytree(source, target, symlinks=True, ignore=skipped, dirs_exist_ok=True)
+        if not sweep and (shared := first.saved_code()) and shared != first.code:
+            shutil.copytree(shared, RunDirectory(target).code)
+    for each in chosen:
+        each.run = RunDirectory(target / each.run.path.relative_to(source))
+    return sweep and SweepDirectory(target)
 
 
 def _from_here(assignment: str) -> str:

@@ -8,11 +8,11 @@ from __future__ import annotations
 import dataclasses
 import json
 import math
-import os
 import shutil
 import signal
 import sys
 import tempfile
+import threading
 import time
 import traceback
 from collections.abc import Iterator
@@ -21,7 +21,8 @@ from pathlib import Path
 
 from hpcpar.config.errors import InputError
 from hpcpar.config.layout import Layout
-from hpcpar.launch import continuing, failures, slurm
+from hpcpar.config.site import read_stored_site
+from hpcpar.launch import continuing, failures, predecessors, slurm
 from hpcpar.launch.attempt import Attempt
 from hpcpar.launch.channel import Channel
 from hpcpar.launch.continuing import Ending
@@ -38,6 +39,7 @@ from hpcpar.results.run_directory import RunDirectory
 
 _MARGIN = 5.0  # seconds before a limit, beyond twice the measured time to pause and save
 _EARLY = 60.0  # the most by which Slurm's warning comes before it is due
+_WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)  # of the time limit; the site chooses one
 _RESTARTED_HERE = ("rank lost", "hung")
 
 
@@ -75,7 +77,7 @@ class _Supervisor:
             message = f"This run has ended as {history.state}, and a run is never overwritten. Use hpcpar resume."
             raise InputError(message, place=str(self._run.path))
         try:
-            job = Job.read(self._run.experiment, self._run.site)
+            job = Job.read(self._run.experiment, read_stored_site(self._run.site))
             ending = self._attempts(job)
         except _ReplacedError:
             raise InputError("Another attempt has taken this run over.", place=str(self._run.path)) from None
@@ -94,6 +96,8 @@ class _Supervisor:
         history, resources = self.recorder.history, job.experiment.resources
         if job.site.continuation == "chain" and continuing.cancelled_earlier(self._run, history, self._job_id):
             return self._record(Ending("cancelled", "cancelled", "Stopped: cancelled."), late=True)
+        if why := predecessors.unmet(history):
+            return self._record(Ending("failed", "failed", why))
         if history.state == "running":
             self._record(Ending("interrupted", "lost"), late=True)
         self._limit = time.monotonic() + (slurm.seconds_left(self._job_id) if self._job_id else math.inf)
@@ -121,7 +125,7 @@ class _Supervisor:
             why = self._job_id and slurm.why_terminated(self._job_id)
             if why and why != slurm.UNANSWERED:
                 return self._record(_stopped(why))
-            if stop and (attempt.terminated or {*self._signals} - {signal.SIGUSR2} or not final):
+            if stop and (attempt.terminated or {*self._signals} - {*_WARNINGS} or not final):
                 return self._record(stop)
             cause = failures.explain(attempt.failures, self._run)
             if final or self._task != "train":
@@ -153,7 +157,7 @@ class _Supervisor:
     def _reason_to_stop(self, attempt: Attempt, spent_at: float) -> Ending | None:
         if signal.SIGTERM in self._signals or attempt.terminated:
             return _stopped((self._job_id and slurm.why_terminated(self._job_id)) or "SIGTERM")
-        if others := [number for number in self._signals if number != signal.SIGUSR2]:
+        if others := [number for number in self._signals if number not in _WARNINGS]:
             return _stopped(others[0].name)
         lead, now = self._lead(attempt.watchdog.seconds_to_pause()), time.monotonic()
         if now + lead >= spent_at:
@@ -184,6 +188,7 @@ class _Supervisor:
         channel = Channel(placement.nodes)
         orders: dict[str, object] = {"run": str(run.path), "scratch": str(scratch), "task": self._task}
         orders |= {
+            "code": str((experiment.snapshot.enabled and run.saved_code()) or ""),
             "placement": dataclasses.asdict(placement),
             "earlier": {key: recorder.history.attributes.get(key) for key in ("plan", "train_samples")},
         }
@@ -214,8 +219,9 @@ def _caught_signals() -> Iterator[list[signal.Signals]]:
     caught: list[signal.Signals] = []
     before = {
         number: signal.signal(number, lambda received, _: caught.append(signal.Signals(received)))
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR2)
-        if signal.getsignal(number) != signal.SIG_IGN or number == signal.SIGUSR2
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, *_WARNINGS)
+        if threading.current_thread() is threading.main_thread()  # no other can catch any
+        and (signal.getsignal(number) != signal.SIG_IGN or number in _WARNINGS)
     }
     try:
         yield caught
@@ -228,7 +234,7 @@ def main() -> int:
     display = Display(sys.stdout)
     try:
         run = RunDirectory.open(Path(sys.argv[1]))
-        history = supervise(run, display, os.environ.get("SLURM_JOB_ID", ""))
+        history = supervise(run, display, slurm.current_job())
     except InputError as error:
         print(error, file=sys.stderr)
         return 2

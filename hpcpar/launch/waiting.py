@@ -1,55 +1,84 @@
-"""`submit --wait`: follows a queued job from the login node, through its journal."""
+"""`--wait`: follows queued jobs from the login node, through what they record."""
 
 from __future__ import annotations
 
+import contextlib
 import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING
 
+from hpcpar.config.errors import InputError
 from hpcpar.launch import slurm
 from hpcpar.launch.ownership import is_owned, owning
+from hpcpar.launch.status import Status, is_under_way, statuses
 from hpcpar.results.history import FINAL_STATES, History
 from hpcpar.results.journal import Journal
-from hpcpar.results.progress import Display
-from hpcpar.results.recorder import Recorder
 from hpcpar.results.run_directory import RunDirectory, tail
+
+if TYPE_CHECKING:
+    from hpcpar.results.progress import Display
 
 _READ_EVERY = 0.25
 _ASK_EVERY = 2.0, 30.0  # at first and at most: a scheduler serves a whole centre
 
 
+def polling(every: float) -> Iterator[bool]:
+    """Yields at intervals whether Slurm may be asked again."""
+    started, asked = time.monotonic(), -_ASK_EVERY[1]
+    while True:
+        now = time.monotonic()
+        due = now - asked > min(_ASK_EVERY[0] + (now - started) / 20, _ASK_EVERY[1])
+        asked = now if due else asked
+        yield due
+        time.sleep(every)
+
+
 def wait_for(run: RunDirectory, job_ids: list[str], display: Display, journal: Journal, history: History) -> History:
     """`journal` has been read into `history` up to the submission."""
-    started = asked = time.monotonic()
     seen, ended_before = False, False
     display.update(history)
-    while True:
+    for due in polling(_READ_EVERY):
         history.apply(journal.read_new())
         display.update(history)
         # The supervisor's last act is to publish, so the journal's end alone does not mean that the files are ready.
         if history.state in FINAL_STATES and not is_owned(run):
-            history.apply(journal.read_new())
-            return history
-        now = time.monotonic()
-        if now - asked > min(_ASK_EVERY[0] + (now - started) / 20, _ASK_EVERY[1]):
-            asked, states = now, []
-            for job_id in job_ids:  # of a chain, up to the first that has not ended
-                states.append(slurm.job_state(job_id))
-                if states[-1] not in (*slurm.ENDED, slurm.FORGOTTEN):
-                    break
+            break
+        if due:
+            status = statuses([run])[0]
             # A job that squeue has never shown may be queued on another cluster. Then only its journal can tell.
-            seen = seen or any(state not in (None, slurm.FORGOTTEN) for state in states)
-            ended = seen and states[-1] in (*slurm.ENDED, slurm.FORGOTTEN)
+            seen = seen or slurm.job_state(job_ids[0]) not in (None, slurm.FORGOTTEN)
+            ended = seen and not is_under_way(status)
             if ended and ended_before:  # a job that is being requeued may show as ended for a moment
-                return _settle(run, job_ids[-1], str(states[-1]))
+                _settle(run, status)
+                break
             ended_before = ended
-        time.sleep(_READ_EVERY)
+    history.apply(journal.read_new())
+    return history
 
 
-def _settle(run: RunDirectory, job_id: str, ended: str) -> History:
+def wait_for_all(runs: Sequence[RunDirectory], say: Callable[[str], None]) -> list[Status]:
+    shown, ended_before = dict.fromkeys(runs, "pending"), False
+    for _ in filter(None, polling(_READ_EVERY)):
+        found = statuses(runs)
+        for run, status in zip(runs, found, strict=True):
+            if shown[run] != status.state:
+                shown[run] = status.state
+                say(f"{run.path.name}: {status.state}. {status.why}".rstrip())
+        if (ended := not any(map(is_under_way, found))) and ended_before:
+            break
+        ended_before = ended
+    for run, status in zip(runs, found, strict=True):
+        if status.state not in ("completed", "pending"):
+            _settle(run, status)
+    return found
+
+
+def _settle(run: RunDirectory, status: Status) -> None:
     """Record the end of a job that could not record it itself: it never started, or it was killed outright."""
-    with owning(run) as ownership:
+    from hpcpar.results.recorder import Recorder  # `logs` does without h5py
+
+    with contextlib.suppress(InputError), owning(run) as ownership:
         recorder = Recorder(run, ownership.scratch)
-        state = recorder.history.state
-        if state in ("pending", "running") or (state == "interrupted" and ended == "CANCELLED"):
-            state = {"CANCELLED": "cancelled", "FAILED": "failed"}.get(ended, "interrupted")
-            recorder.end(state, ended.lower(), f"Slurm ended job {job_id} as {ended}.{tail(run.job_log)}", late=True)
-        return recorder.history
+        if recorder.history.state not in (*FINAL_STATES, status.state):
+            reason = "lost" if status.state == "interrupted" else status.state
+            recorder.end(status.state, reason, status.why.partition(" Its log ends:")[0] + tail(run.job_log), late=True)

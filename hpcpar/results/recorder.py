@@ -7,6 +7,7 @@ written whole under another name and then renamed, which also lets it be read at
 from __future__ import annotations
 
 import contextlib
+import json
 import sys
 import time
 from pathlib import Path
@@ -19,6 +20,7 @@ from hpcpar.results.atomic import replacing
 from hpcpar.results.history import History
 from hpcpar.results.journal import Journal, Record
 from hpcpar.results.run_directory import RunDirectory
+from hpcpar.results.summary import summarize
 from hpcpar.results.tables import FORMAT_VERSION, TABLES, Row
 
 _PUBLISH_EVERY = 2.0  # seconds, or longer where publishing would otherwise take over
@@ -84,6 +86,8 @@ class Recorder:
         self._flush(durable=self._failing)
         try:
             self._write_metrics()
+            with replacing(self._run.summary, self._scratch) as temporary:
+                temporary.write_text(json.dumps(summarize(self.history)))
             self._unpublished = bool(self._unwritten)
         except (OSError, RuntimeError) as error:  # h5py raises both
             self._complain(self._run.metrics, error)

@@ -13,6 +13,8 @@ from hpcpar.config.errors import InputError
 
 FORMAT_VERSION = 1  # of the files here and of the journal's records; metrics.h5 and checkpoints have their own
 
+SWEEP = "sweep.json"  # marks the folder that holds a sweep's runs
+
 _TAKEN = "This already exists, and a run is never overwritten. Pass another --out, or go on with hpcpar resume."
 
 
@@ -21,8 +23,30 @@ def slug(name: str) -> str:
     return re.sub(r"[^\w.+-]+", "_", name).strip("._-")[:60] or "run"
 
 
-def default_path(name: str) -> Path:
-    return Path("runs") / f"{slug(name)}-{time.strftime('%Y%m%d-%H%M%S')}"
+def default_path(name: str, runs: Path | None = None) -> Path:
+    return (runs or Path("runs")) / f"{slug(name)}-{time.strftime('%Y%m%d-%H%M%S')}"
+
+
+def reserve(name: str, out: Path | None, runs: Path | None = None) -> Path:
+    """Make a new folder for a run or a sweep: at `out`, or else under `runs`. Nothing that exists is ever reused."""
+    first = out or default_path(name, runs)
+    numbered = () if out else (first.with_name(f"{first.name}-{n}") for n in itertools.count(2))
+    for path in itertools.chain([first], numbered):
+        run = RunDirectory(path)
+        if not str(run.path).isprintable():
+            raise InputError("Slurm cannot take a path with control characters.", place=f"--out {str(path)!r}")
+        try:
+            run.path.mkdir(parents=True, exist_ok=True)
+            if not any(run.path.iterdir()):
+                run.logs.mkdir()  # of two submissions that race for an empty folder, only one gets past this line
+                return run.path
+        except FileExistsError:
+            continue
+        except OSError as error:
+            raise InputError(
+                f"Cannot make this folder: {error.strerror}. Pass another --out.", place=str(path)
+            ) from None
+    raise InputError(_TAKEN, place=str(out))
 
 
 class RunDirectory:
@@ -35,6 +59,8 @@ class RunDirectory:
         self.job_id = self.path / "job.id"
         self.journal = self.path / "journal.jsonl"
         self.metrics = self.path / "metrics.h5"
+        self.summary = self.path / "status.json"
+        self.code = self.path / "code"
         self.model = self.path / "model.pt"
         self.checkpoints = self.path / "checkpoints"
         self.logs = self.path / "logs"
@@ -46,21 +72,11 @@ class RunDirectory:
         return self.logs / f"rank-{rank}.log"
 
     @classmethod
-    def create(cls, name: str, out: Path | None) -> RunDirectory:
-        """Make a new run directory at `out`, or else under `runs/`. Nothing that exists is ever reused."""
-        first = out or default_path(name)
-        numbered = () if out else (first.with_name(f"{first.name}-{n}") for n in itertools.count(2))
-        for path in itertools.chain([first], numbered):
-            run = cls(path)
-            if not str(run.path).isprintable():
-                raise InputError("Slurm cannot take a path with control characters.", place=f"--out {str(path)!r}")
-            try:
-                if run._reserve():
-                    return run
-            except OSError as error:
-                message = f"Cannot make this folder: {error.strerror}. Pass another --out."
-                raise InputError(message, place=str(path)) from None
-        raise InputError(_TAKEN, place=str(out))
+    def create(cls, name: str, out: Path | None, runs: Path | None = None) -> RunDirectory:
+        run = cls(reserve(name, out, runs))
+        run.checkpoints.mkdir()
+        run.version.write_text(f"{FORMAT_VERSION}\n")
+        return run
 
     @classmethod
     def open(cls, path: Path) -> RunDirectory:
@@ -68,7 +84,7 @@ class RunDirectory:
         try:
             version = int(run.version.read_text())
         except (OSError, ValueError):
-            message = "This is not a run directory. Name the folder that holds metrics.h5 and checkpoints."
+            message = "This is not a run directory. Name the folder that holds metrics.h5, or that of a sweep."
             raise InputError(message, place=str(path)) from None
         if version > FORMAT_VERSION:
             raise InputError(f"This run has format {version}, from a newer hpcpar. Upgrade hpcpar.", place=str(path))
@@ -85,6 +101,11 @@ class RunDirectory:
         found = found or sorted([*path.glob("*/format_version"), *path.glob("*/[0-9]*/format_version")])
         return [cls.open(version.parent) for version in found] or [cls.open(path)]
 
+    def saved_code(self) -> Path | None:
+        """Its own, or that which the points of its sweep share."""
+        shared = [self.path.parent / self.code.name] * (self.path.parent / SWEEP).exists()
+        return next((folder for folder in (self.code, *shared) if folder.is_dir()), None)
+
     def job_ids(self) -> list[str]:
         """Of the last submission: one, or those of a chain."""
         return self.job_id.read_text().split() if self.job_id.exists() else []
@@ -95,26 +116,6 @@ class RunDirectory:
         with contextlib.suppress(OSError):  # `create` explains those
             if out and (path := RunDirectory(out).path).exists() and (not path.is_dir() or any(path.iterdir())):
                 raise InputError(_TAKEN, place=str(out))
-
-    def _reserve(self) -> bool:
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            if any(self.path.iterdir()):
-                return False
-            self.logs.mkdir()  # of two submissions that race for an empty folder, only one gets past this line
-        except FileExistsError:
-            return False
-        self.checkpoints.mkdir()
-        self.version.write_text(f"{FORMAT_VERSION}\n")
-        return True
-
-    def discard(self) -> None:
-        """Undo `create` for a job that Slurm refused, so that the same command can be tried again."""
-        for file in (self.version, self.experiment, self.site, self.script, self.journal, self.metrics):
-            file.unlink(missing_ok=True)
-        for folder in (self.logs, self.checkpoints, self.path):
-            with contextlib.suppress(OSError):
-                folder.rmdir()
 
 
 def tail(log: Path, lines: int = 15) -> str:

@@ -14,6 +14,7 @@ import traceback
 from pathlib import Path
 from typing import Any
 
+from hpcpar.config import saved_code
 from hpcpar.config.errors import InputError
 from hpcpar.config.experiment import Experiment, read_experiment
 from hpcpar.config.layout import Layout
@@ -71,6 +72,13 @@ def _work(run: RunDirectory, contact: dict[str, Any], identity: Identity, channe
             "In the site's launcher command, write {ranks} for their number."
         )
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(identity.local_rank), WORLD_SIZE=str(size))  # for users' code
+    os.environ[saved_code.VARIABLE] = contact["code"]
+    if contact["code"] and rank == 0:
+        saved_code.watch_settings(
+            Path(contact["code"]),
+            experiment.workdir,
+            lambda text: channel.send("attributes", values={"warnings": text}),
+        )
     communicator = _start_mpi(experiment, rank, size, channel)
 
     layout = Layout.of(experiment.parallel)

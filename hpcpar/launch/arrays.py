@@ -1,0 +1,69 @@
+"""A sweep as job arrays: one for the points of each size. A task runs its point's own script."""
+
+from __future__ import annotations
+
+import itertools
+import shlex
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from hpcpar.launch.job import Job
+from hpcpar.results.run_directory import RunDirectory
+from hpcpar.results.sweep_directory import SweepDirectory
+
+_SINGLETON = "#SBATCH --dependency=singleton"  # it would run the points one at a time
+
+
+@dataclass(frozen=True)
+class Array:
+    script: Path
+    job: Job  # of its first point
+    tasks: dict[int, RunDirectory]
+    follows: int | None  # the array that must end first, to keep the sweep within its cap
+
+
+def write_arrays(sweep: SweepDirectory, points: Sequence[tuple[Job, RunDirectory]], most_tasks: int) -> list[Array]:
+    """Slurm numbers an array's tasks below `most_tasks`."""
+    groups: dict[tuple[str, int, int], list[tuple[Job, RunDirectory]]] = defaultdict(list)
+    for job, run in points:
+        # As if for the sweep's own folder and under one name, so that only what the points ask of Slurm differs.
+        alike = replace(job, experiment=job.experiment.model_copy(update={"name": points[0][0].experiment.name}))
+        shebang, *lines = alike.script(RunDirectory(sweep.path)).splitlines()
+        head = "\n".join([shebang, *(line for line in lines if line.startswith("#SBATCH") and line != _SINGLETON)])
+        groups[head, job.submissions, int(run.path.name) // most_tasks * most_tasks].append((job, run))
+    arrays, caps = [], share_cap(sweep.max_running, list(map(len, groups.values())))
+    for ((head, _, first), members), (cap, follows) in zip(groups.items(), caps, strict=True):
+        tasks = {int(run.path.name) - first: run for _, run in members}
+        array = Array(sweep.new_script(), members[0][0], tasks, follows)
+        folder = f"$(printf %0{len(members[0][1].path.name)}d $((SLURM_ARRAY_TASK_ID + {first})))"
+        array.script.write_text(
+            f"{head}\n#SBATCH --array={ranges(tasks)}{f'%{cap}' if cap else ''}\n\n"
+            f"run={shlex.quote(str(sweep.path))}/{folder}\n"
+            f'exec {head.splitlines()[0].removeprefix("#!")} "$run/job.sbatch" >>"$run/logs/job.log" 2>&1\n',
+            encoding="utf-8",
+        )
+        arrays.append(array)
+    return arrays
+
+
+def share_cap(cap: int | None, sizes: list[int]) -> list[tuple[int | None, int | None]]:
+    """Slurm caps each array by itself. So for each: its part of the cap, and the array that it must follow."""
+    if cap is None or cap >= sum(sizes):
+        return [(None, None)] * len(sizes)
+    if cap < len(sizes):
+        return [(1, at - cap if at >= cap else None) for at in range(len(sizes))]
+    parts = [1] * len(sizes)
+    for _ in range(cap - len(sizes)):
+        parts[max(range(len(sizes)), key=lambda at: sizes[at] / parts[at])] += 1
+    return [(part, None) for part in parts]
+
+
+def ranges(numbers: Iterable[int]) -> str:
+    """As in `0-2,5`."""
+    spans = (
+        [number for _, number in span]
+        for _, span in itertools.groupby(enumerate(sorted(numbers)), lambda pair: pair[1] - pair[0])
+    )
+    return ",".join(f"{span[0]}-{span[-1]}" if len(span) > 1 else str(span[0]) for span in spans)

@@ -1,0 +1,54 @@
+"""`--after RUN`: a job waits in the queue until other runs have completed."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from hpcpar.config.errors import InputError
+from hpcpar.launch.job import Job
+from hpcpar.launch.status import statuses
+from hpcpar.results.history import History
+from hpcpar.results.run_directory import RunDirectory
+from hpcpar.results.summary import read_summary
+
+
+class Predecessors:
+    def __init__(self, paths: Sequence[Path], local: bool) -> None:
+        found = statuses([run for path in paths for run in RunDirectory.find(path)])
+        self._unfinished = [status for status in found if status.state != "completed"]
+        for status in self._unfinished:
+            if not status.jobs or status.state not in ("pending", "running"):
+                message = f"This run is {status.state}, and no job will complete it. Resume it first."
+                raise InputError(message, place=f"--after {status.path}")
+            if local:
+                raise InputError("A local run cannot wait in a queue. Leave out --local.", place="--after")
+
+    @property
+    def dependencies(self) -> list[str]:
+        """Not every job of a chain succeeds when its run does. So several need only end, and `unmet` decides."""
+        ids = [job_id for status in self._unfinished for job_id in status.jobs]
+        if len(ids) == len(self._unfinished) <= 100:
+            return [f"afterok:{':'.join(ids)}"] * bool(ids)
+        return [f"afterany:{':'.join(dict.fromkeys(job_id.partition('_')[0] for job_id in ids))}"]
+
+    @property
+    def attribute(self) -> str:
+        return json.dumps([str(status.path) for status in self._unfinished])
+
+    def as_checkable(self, job: Job) -> Job:
+        """Weights that a predecessor has yet to write cannot be checked."""
+        weights = job.experiment.init_from
+        if weights and any(weights.resolve().is_relative_to(status.path) for status in self._unfinished):
+            return replace(job, experiment=job.experiment.changed({"init_from": None}))
+        return job
+
+
+def unmet(history: History) -> str | None:
+    """Why a job that Slurm has started may not begin its run."""
+    for path in [] if history.length("steps") else json.loads(history.attributes.get("after", "[]")):
+        if (state := read_summary(RunDirectory(Path(path)))["state"]) != "completed":
+            return f"This run comes after {path}, which is {state}. Resume that, and then this."
+    return None

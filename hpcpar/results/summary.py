@@ -1,0 +1,57 @@
+"""`status.json`: the few figures that `hpcpar status` shows, so that it need not read each run's whole history."""
+
+from __future__ import annotations
+
+import json
+import math
+import statistics
+from typing import Any
+
+from hpcpar.results.history import History
+from hpcpar.results.journal import Journal
+from hpcpar.results.run_directory import RunDirectory
+
+Summary = dict[str, Any]
+
+_RECENT_STEPS, _RECENT_EPOCHS = 50, 3
+_LATEST = ("train_loss", "train_accuracy", "val_loss", "val_accuracy", "val_perplexity", "samples_per_second")
+
+
+def summarize(history: History) -> Summary:
+    attributes, steps, attempts = history.attributes, history.columns["steps"], history.columns["attempts"]
+    metrics = {"loss": steps["loss"][-1:], **{key: history.columns["epochs"][key][-1:] for key in _LATEST}}
+    total = attributes.get("epochs", 0) * attributes.get("steps_per_epoch", 0)
+    return {
+        **{key: attributes.get(key, "") for key in ("name", "state", "error", "path")},
+        "point": json.loads(attributes.get("point", "{}")),
+        "epoch": history.length("epochs"),
+        "epochs": attributes.get("epochs"),
+        "step": history.length("steps"),
+        "steps": total or None,
+        "metrics": {key: last[0] for key, last in metrics.items() if last and math.isfinite(last[0])},
+        "seconds_left": _seconds_left(history),
+        "restarts": max(history.length("attempts") - 1, 0),
+        "last_job": "".join(attempts["slurm_job_id"][-1:]),
+    }
+
+
+def read_summary(run: RunDirectory) -> Summary:
+    try:
+        summary: Summary = json.loads(run.summary.read_bytes())
+    except (OSError, ValueError):
+        history = History()
+        history.apply(Journal(run.journal).read_new())
+        return summarize(history)
+    return summary
+
+
+def _seconds_left(history: History) -> float | None:
+    """At the pace of the last epochs, which includes validation; or at first, of the last steps."""
+    steps, per_epoch = history.columns["steps"], history.attributes.get("steps_per_epoch")
+    if not (steps["seconds"] and per_epoch):
+        return None
+    epochs = history.columns["epochs"]["seconds"][-_RECENT_EPOCHS:]
+    pace = statistics.median(epochs) / per_epoch if epochs else statistics.median(steps["seconds"][-_RECENT_STEPS:])
+    done = history.length("epochs")
+    begun = steps["epoch"][-per_epoch:].count(done)
+    return float(max((history.attributes["epochs"] - done) * per_epoch - begun, 0) * pace)
