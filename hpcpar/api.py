@@ -72,7 +72,7 @@ class Run:
         allow: Sequence[str] = (),
         check: bool = True,
     ) -> None:
-        changes = resumption.Changes(site and os.fspath(site), _assignments(overrides), account, allow)
+        changes = resumption.Changes(None if site is None else os.fspath(site), _assignments(overrides), account, allow)
         with closing(Display(sys.stdout)) as display:
             resumption.resume(self.path, changes, submission.Options(check=check), display)
 
@@ -96,7 +96,7 @@ def submit(
     earlier = [after] if isinstance(after, str | os.PathLike) else after
     options = submission.Options(None if out is None else Path(out), check=check, after=list(map(Path, earlier)))
     with closing(Display(sys.stdout)) as display:
-        where = site_to_submit_to(site and os.fspath(site), False, display.say)
+        where = site_to_submit_to(None if site is None else os.fspath(site), False, display.say)
         jobs = Job.read_all(Path(experiment), where, _assignments(overrides), account)
         return Run(submission.submit(jobs, options, display).path)
 

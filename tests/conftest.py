@@ -1,3 +1,4 @@
+import contextlib
 import ctypes.util
 import os
 import shutil
@@ -34,19 +35,22 @@ def _own_folder_and_path(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(Path(__file__).parent)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
+    for name in ("HPCPAR_SITE", "HPCPAR_ACCOUNT"):
+        monkeypatch.delenv(name, raising=False)
 
 
-@pytest.fixture(scope="session")
-def _cluster(lacking):
+@contextlib.contextmanager
+def _private_slurm(lacking, accounting):
     """A private four-node Slurm. Tests never submit to a cluster that they did not start."""
-    path = f"{os.environ['PATH']}:/usr/sbin"
-    if missing := [
-        name for name in ("slurmctld", "slurmd", "sbatch", "munged", "ss") if not shutil.which(name, path=path)
-    ]:
+    programs = ["slurmctld", "slurmd", "sbatch", "munged", "ss", *["slurmdbd", "mariadbd"] * accounting]
+    if missing := [name for name in programs if not shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin")]:
         lacking(f"needs Slurm: {', '.join(missing)} not installed")
     with tempfile.TemporaryDirectory(prefix="slurm-") as folder:  # short, for the sockets inside it
         Path(folder).chmod(0o755)
         environment = {**os.environ, "PORT": str(_free_ports(14)), "REQUEUE_S": "5"}
+        if accounting:  # and a queue that soon forgets, so that the accounts are needed
+            environment |= {"ACCT": "1", "EXTRA_CONF": "MinJobAge=2"}
         up = subprocess.run(["bash", CLUSTER_SCRIPT, "up", folder], env=environment, capture_output=True, text=True)
         if up.returncode:
             lacking(f"needs Slurm, which did not start: {up.stderr}")
@@ -54,6 +58,20 @@ def _cluster(lacking):
             yield dict(word.split("=", 1) for word in up.stdout.split() if word != "export")
         finally:
             subprocess.run(["bash", CLUSTER_SCRIPT, "down", folder], env=environment, check=True)
+
+
+@pytest.fixture(scope="session")
+def _cluster(lacking):
+    with _private_slurm(lacking, accounting=False) as variables:
+        yield variables
+
+
+@pytest.fixture
+def accounting_cluster(lacking, monkeypatch):
+    with _private_slurm(lacking, accounting=True) as variables:
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value)
+        yield
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from hpcpar.config.errors import InputError
-from hpcpar.launch import slurm
+from hpcpar.launch import queue, slurm
 from hpcpar.launch.ownership import local_owner, owning
 from hpcpar.launch.status import is_under_way, statuses
 from hpcpar.results.history import FINAL_STATES
@@ -28,7 +28,7 @@ def cancel(runs: Sequence[RunDirectory], say: Callable[[str], None]) -> int:
         if status.state == "running" and not status.jobs and not local_owner(run):
             raise InputError("This runs on another machine or cluster. Cancel it there.", place=str(run.path))
     if ids:
-        slurm.cancel_pending(ids)  # first, or they would start as the running ones end
+        queue.cancel_pending(ids)  # first, or they would start as the running ones end
         if (answer := slurm.ask("scancel", "--quiet", *ids)) is None or answer.returncode:
             raise InputError(f"Slurm did not cancel the jobs: {answer.stderr.strip() if answer else 'no answer'}")
     for run, status in chosen:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from hpcpar.config.experiment import Resources
-from hpcpar.launch import slurm
+from hpcpar.launch import queue, slurm
 from hpcpar.launch.job import Job
 from hpcpar.results.history import History
 from hpcpar.results.run_directory import RunDirectory
@@ -56,7 +56,7 @@ def hand_on(job: Job, run: RunDirectory, ending: Ending, job_id: str) -> str | N
     """Arrange what comes after this job. Returns in words how the run goes on, if it does."""
     how = job.site.continuation if job.experiment.checkpoint.enabled else "none"
     if ending.state != "interrupted" or ending.reason == OVER_BUDGET or how == "none":
-        slurm.cancel_pending([other for other in run.job_ids() if other != job_id])
+        queue.cancel_pending([other for other in run.job_ids() if other != job_id])
         return None
     if how == "chain":
         return None if run.job_ids()[-1:] == [job_id] else "The next job of the chain goes on with the run."

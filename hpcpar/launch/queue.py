@@ -51,6 +51,13 @@ def accounted(job_ids: Iterable[str]) -> dict[str, Entry]:
     }
 
 
+def cancel_pending(job_ids: list[str]) -> None:
+    """Not by `scancel --state=PENDING`, which in Slurm 22.05 cancels the whole array of a task that waits."""
+    entries = queued(job_ids) or {}
+    if pending := [job_id for job_id in job_ids if job_id in entries and entries[job_id].state == "PENDING"]:
+        slurm.ask("scancel", "--quiet", *pending)
+
+
 def _listed(job_ids: Iterable[str]) -> list[str]:
     """An array stands for all its tasks."""
     return sorted({job_id.partition("_")[0] for job_id in job_ids})

@@ -162,11 +162,6 @@ def requeue(job_id: str) -> str | None:
     return "scontrol did not answer" if answer is None else answer.stderr.strip() if answer.returncode else None
 
 
-def cancel_pending(job_ids: list[str]) -> None:
-    if job_ids:
-        ask("scancel", "--state=PENDING", *job_ids, timeout=10)
-
-
 def ask(*command: str, timeout: float = 60) -> subprocess.CompletedProcess[str] | None:
     environment = {name: value for name, value in os.environ.items() if not name.startswith(_FILTERS)}
     try:

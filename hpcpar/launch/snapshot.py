@@ -41,7 +41,12 @@ class Snapshot:
         self._files: dict[Path, Path] = {}  # each original, by its place in the copy
         self._origins: list[Path] = []
         self._size = 0
-        wanted = {name for each in experiments if each.snapshot.enabled for name in _modules(each.model_dump())}
+        wanted = {
+            name
+            for each in experiments
+            if each.snapshot.enabled
+            for name in _modules(each.model_dump(exclude_none=True))
+        }
         if wanted := {name for name in wanted if name not in _LIBRARIES}:
             self._add(self._walk(self._workdir), self._workdir, Path())
             self._add_imported(wanted)

@@ -139,6 +139,8 @@ def _after_its_jobs(
         return "cancelled", f"{_REASONS[ended.reason]}." if never else f"Job {job_id} was cancelled."
     if recorded == "interrupted":
         return recorded, why
+    if recorded == "pending" and not (ended.state or run.job_log.exists()):  # a waiting task leaves no trace
+        return "cancelled", f"Job {job_id} left the queue without starting."
     how = f"Slurm ended job {job_id} as {ended.state}" if ended.state else f"Slurm no longer knows job {job_id}"
     failed = ended.state in ("FAILED", "OUT_OF_MEMORY") or (not ended.state and recorded == "pending" and log)
     return "failed" if failed else "interrupted", f"{how}.{f' Its log ends: {log}' * bool(log)}"

@@ -171,7 +171,7 @@ def _prepare(
     if first.point:
         sweep = SweepDirectory.create(name, out, runs, [job.point for job in jobs], first.max_running)
     if shared := sweep is not None and len(groups) == 1:
-        snapshots[first.experiment.workdir].save(sweep.code)  # type: ignore[union-attr]
+        snapshots[first.experiment.workdir].save(sweep.code)
     points = []
     for number, job in enumerate(jobs):
         run = RunDirectory.create(name, sweep.point(number, len(jobs)) if sweep else out, runs)

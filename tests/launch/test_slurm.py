@@ -100,7 +100,7 @@ def test_submit_returns_at_once_and_two_jobs_share_a_node(tmp_path, site):
     for run in runs:
         output = hpcpar("submit", path, "--site", held, "--out", run, "--no-check", env=leaked).stdout
         assert f"Submitted job {job_of(run)}: 2 ranks on 1 node with 1 GPU" in output
-        assert f"Run directory: {run}\nFollow it with: tail -F {shlex.quote(str(run))}/logs/job.log" in output
+        assert f"Run directory: {run}\nFollow it with: hpcpar logs {shlex.quote(str(run))}" in output
         assert read_metrics(run)[0]["state"] == "pending"
     slurm("scontrol", "release", ",".join(map(job_of, runs)))
     assert [ending(job_of(run)) for run in runs] == [("COMPLETED", "0:0")] * 2

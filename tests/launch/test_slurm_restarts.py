@@ -81,7 +81,7 @@ def test_a_chain_goes_on_until_it_is_cancelled_and_then_only_resume_revives_it(t
     ).stdout
     first, second, third = (ordeal.run / "job.id").read_text().split()
     assert f"and {second}, {third} to go on after it" in output
-    assert f"scancel {first} {second} {third}" in hpcpar("resume", "run", "--no-check", status=2).stderr
+    assert "end it first with: hpcpar cancel" in hpcpar("resume", "run", "--no-check", status=2).stderr
     ordeal.await_training(attempt=1)
     slurm("scancel", "--batch", "--signal=USR2", first)
     ordeal.await_training(attempt=2)

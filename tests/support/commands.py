@@ -8,6 +8,9 @@ from pathlib import Path
 
 import h5py
 import psutil
+from typer.testing import CliRunner
+
+from hpcpar.cli.app import app
 
 ROOT = Path(__file__).parent.parent.parent
 HPCPAR = [sys.executable, "-m", "hpcpar"]
@@ -50,3 +53,10 @@ def survivors(folder):
         except psutil.NoSuchProcess:
             pass
     return alive
+
+
+def invoke(*arguments, status=0):
+    """The same in this process, which is much quicker. Returns what it printed."""
+    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result.output
