@@ -48,7 +48,7 @@ def run_trial(site: Site, nodes: int | None, out: Path | None, say: Say) -> bool
         say(f"Testing {site.label} with {size}, in {run.path}")
         return _report(site, placement, trial_job.try_site(run), say)
     try:
-        job_id = slurm.submit(run, site)
+        job_id = slurm.submit(run.script, site)
     except slurm.RefusedError:
         (run.path / PLAN).unlink()
         run.discard()
