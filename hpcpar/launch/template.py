@@ -20,6 +20,7 @@ _SHIPPED = "job.sbatch.j2"
 def fill_template(site: Site, **values: Any) -> str:
     if site.template is None:
         return _compiled(None).render(site=site, **values)
+    problem: str | None
     try:
         script = _compiled(site.template).render(site=site, **values)
     except Exception as error:  # a template's expressions can raise anything

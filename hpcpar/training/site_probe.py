@@ -47,9 +47,11 @@ def main(contact_file: Path) -> None:
         else:
             _look_around(placement, identity, channel)
             _try_torch(placement, identity, channel, contact["address"])
+    except RunError as error:
+        channel.fail(str(error), echo=False)
     except Exception as error:
         traceback.print_exc()
-        channel.fail(str(error) if isinstance(error, RunError) else f"{type(error).__name__}: {error}", echo=False)
+        channel.fail(f"{type(error).__name__}: {error}", echo=False)
     channel.send("done")
 
 

@@ -40,7 +40,9 @@ def _start(site: Site, placement: Placement, findings: Findings) -> Iterator[Rem
     if "No module named" in seen or "ImportError" in seen:
         where = "the container" if site.container else site.python or "this Python"
         advice = f"Install hpcpar's dependencies in {where}, or load what is missing in `setup`."
-    elif "cannot reach" in seen or "Cannot listen" in seen:
+    elif "Cannot listen" in seen:
+        advice = "The site's `master_address` sets it."
+    elif "cannot reach" in seen:
         advice = "Set `master_address` to a name or address of the first node that the others can reach."
     elif "can't open file" in seen:
         advice = "The ranks cannot see the run directory. Use a shared disk, and bind {run} in `container`."

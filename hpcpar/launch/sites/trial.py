@@ -119,7 +119,7 @@ def _report(site: Site, placement: Placement, findings: Findings, say: Say, cut_
     rows += [_row(number, rank, mpi.ranks.get(number, Rank()) if mpi else Rank()) for number, rank in ranks]
     if ranks:
         first = ranks[0][1]
-        software = [first.python, first.torch and f"PyTorch {first.torch}", mpi and mpi.mpi_library]
+        software = [first.python, first.torch and f"PyTorch {first.torch}", mpi.mpi_library if mpi else None]
         say(f"\n{table(rows)}\n\n{', '.join(filter(None, software))}")
     remarks = diagnose(site, placement, findings)
     for remark in sorted(remarks, key=lambda remark: remark.level != "Problem"):
