@@ -11,7 +11,7 @@ import numpy as np
 CLASSES = 10
 VOCABULARY = 8192
 CIFAR_FOLDER, CIFAR_FILES = "cifar-10-batches-py", [f"data_batch_{number}" for number in range(1, 6)]
-OPTIMIZERS = {"sgd": {"lr": 0.01, "momentum": 0.9}, "adam": {"lr": 0.001}}
+OPTIMIZERS = {"sgd": {"momentum": 0.9}, "adam": {}}
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,7 @@ class Case:
     rounds: int
     steps: int = 1  # in a turn
     microbatches: int = 1
+    lr: float = 0.001  # enough for a step to show in the next loss, but not for gradients to vanish into slow denormals
 
     @property
     def warmup(self) -> int:

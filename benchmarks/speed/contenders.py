@@ -84,7 +84,7 @@ class RunningJob(Contender):
         processes.start([*command, "--out", self._run], environment(**variables))
 
     def _experiment(self, address: str) -> dict[str, Any]:
-        case, arguments = self.setting.case, dict(OPTIMIZERS[self.setting.case.optimizer])
+        case = self.setting.case
         gated = {"address": address, "case": asdict(case)}
         data: dict[str, Any] = {"train": {"name": f"{_HERE}.job:data", "args": {"case": asdict(case)}}}
         if case.data == "cifar":
@@ -96,8 +96,8 @@ class RunningJob(Contender):
             "data": {**data, "shuffle": False},
             "optimizer": {
                 "name": case.optimizer,
-                "lr": arguments.pop("lr"),
-                "args": arguments,
+                "lr": case.lr,
+                "args": OPTIMIZERS[case.optimizer],
                 "lr_schedule": {"name": f"{_HERE}.job:schedule", "unit": "epoch", "args": gated},
             },
             "train": {"epochs": 1, "batch_size": case.batch, "device": "cuda" if self.setting.machine.gpus else "cpu"},

@@ -51,7 +51,7 @@ class Rank:
 
     def optimizer(self, parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
         kind = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam}[self.case.optimizer]
-        return kind(parameters, **OPTIMIZERS[self.case.optimizer], fused=self._orders["tuned"] or None)
+        return kind(parameters, self.case.lr, **OPTIMIZERS[self.case.optimizer], fused=self._orders["tuned"] or None)
 
     def place(self, inputs: torch.Tensor, labels: torch.Tensor) -> workload.Pair:
         inputs = inputs.to(self.device, non_blocking=True)

@@ -105,7 +105,7 @@ def _one_rank(name: str, case: Case) -> Row:
 ROWS = {
     "stack": Row(
         "Tiled convolution stack, {size} pixels",
-        Case("stack", "images", 1024, 1, "sgd", rounds=6),
+        Case("stack", "images", 1024, 1, "sgd", rounds=6, lr=0.1),
         {
             "hpcpar": _TILES,
             "halves": Peer("plain:halves", tuned=True, tiled=True, exact=False),

@@ -9,7 +9,7 @@ from statistics import median
 from benchmarks.speed.rows import Comparison
 
 # For the first two losses. A step amplifies rounding, and a GPU's convolutions round to TF32.
-_TOLERANCES = {"cpu": (1e-4, 2e-3), "gpu": (5e-3, 5e-2)}
+_TOLERANCES = {"cpu": (1e-4, 5e-4), "gpu": (5e-3, 5e-2)}
 
 
 @dataclass
