@@ -18,8 +18,8 @@ _FILE = "events.out.tfevents.hpcpar"  # always the same, so that a second export
 
 def write_events(entry: Entry, folder: Path) -> None:
     try:
-        from tensorboard.compat.proto.event_pb2 import Event
-        from tensorboard.summary.writer.record_writer import RecordWriter
+        from tensorboard.compat.proto.event_pb2 import Event  # type: ignore[import-untyped]
+        from tensorboard.summary.writer.record_writer import RecordWriter  # type: ignore[import-untyped]
     except ImportError as error:
         message = f"This needs TensorBoard ({error}). Run: pip install tensorboard"
         raise InputError(message, place="--format tensorboard") from None

@@ -64,7 +64,7 @@ def _replay(run: RunDirectory, error: Exception) -> History:
 
 
 def _complete(stored: dict[str, dict[str, Any]]) -> dict[str, Table]:
-    tables = {}
+    tables: dict[str, Table] = {}
     for name, columns in TABLES.items():
         found = stored.get(name, {})
         length = max(map(len, found.values()), default=0)

@@ -56,6 +56,7 @@ def usage(compute, replica=0, stage=0, comm=0, data=0, total=100, **more):
         (usage([45, 45], stage=[0, 1], data=[50, 0]), {}, "data", 0.5, "50%"),
         (usage([30, 30, 90], replica=[0, 1, 2], comm=10), {}, "slow replica", 0.4, "Replica 2 computes 3.0 times"),
         (usage([30, 90], replica=[0, 1]), {"parallel.averaging.every": 5}, "slow replica", 0.3, "30s"),
+        (usage([90, 90], [0, 1], samples=np.array([30, 10])), {"parallel.dbs.every": 5}, "slow replica", 0.3, "33%"),
         (usage([20, 90], stage=[0, 1]), {"parallel.pipeline.split": "even"}, "uneven stages", 0.35, "split: auto"),
         (usage([50, 50], stage=[0, 1], comm=5), {}, "pipeline bubble", 0.45, "microbatches"),
         (usage([50, 50], comm=45), {"parallel.spatial.fuse": 1}, "communication", 0.45, "fuse"),

@@ -32,6 +32,7 @@ class Usage:
     idle: Array
     data: Array  # without checkpoints
     saving: float = 0.0
+    samples: Array | None = None  # that each rank's replica trained on
     cpu: Array | None = None  # the processor time that ranks got, if they compute on it
 
 
@@ -64,6 +65,7 @@ def usage_of(entry: Entry) -> Usage | None:
         rows["stage"][-1],
         **seconds,
         saving=float(saves["seconds"][counted].sum()),
+        samples=rows["samples"].sum(0),
         cpu=(rows["cpu_percent"] / 100 * walls).sum(0) if rows["device"][-1, 0] == "cpu" else None,
     )
 
@@ -106,7 +108,7 @@ def _losses(usage: Usage, settings: Mapping[str, Any], total: float) -> Iterator
     yield finding(
         "data",
         reading + for_readers,
-        "Reading data holds the run back most: it costs {} of the time.",
+        "Reading data is the largest overhead: it costs {} of the time.",
         f"Raise data.workers from {workers} (with the cores for them), or move the data to a faster disk.",
     )
     idle -= for_readers
@@ -126,6 +128,17 @@ def _losses(usage: Usage, settings: Mapping[str, Any], total: float) -> Iterator
             else "Set parallel.dbs, which gives a slow replica a smaller share, or avoid its host.",
         )
         idle -= for_replica
+        if usage.samples is not None and (has("parallel.dbs") or has("parallel.averaging")) and usage.samples.all():
+            taken = _means(usage.samples, usage.replica)[1]
+            speeds = taken / np.maximum(by_replica, 1e-12)
+            speeds /= np.sort(speeds)[len(speeds) // 2]
+            yield finding(
+                "slow replica",
+                mean * float(np.maximum(1 - speeds, 0).mean()) * (np.ptp(taken) > 0.1 * taken.max()),
+                f"Replica {replicas[speeds.argmin()]} works at {speeds.min():.0%} of the usual speed, which costs "
+                "{} of the time.",
+                "The others already take over its samples. Avoid its host, or look for whatever else runs there.",
+            )
 
     if len(stages) > 1:
         heaviest, for_stage = int(by_stage.argmax()), min(float(by_stage.max()) - mean, idle)
@@ -162,9 +175,9 @@ def _losses(usage: Usage, settings: Mapping[str, Any], total: float) -> Iterator
     yield finding(
         "communication",
         float(usage.comm.mean()),
-        "Communication holds the run back most: moving tensors takes {} of the time.",
+        "Communication is the largest overhead: moving tensors takes {} of the time.",
         f"Try {'; or '.join(remedy for remedy, applies in remedies.items() if applies) or 'fewer ranks'}. "
-        "hpcpar site test measures the network.",
+        "To measure the network, run hpcpar site test.",
     )
 
     if usage.cpu is not None and not has("faults"):  # a fault sleeps, and calls it computing

@@ -80,11 +80,11 @@ def chart(
     values, places = np.concatenate([each.y for each in series]), np.concatenate([each.x for each in series])
     logarithmic = scale == "wide" and 0 < 100 * values.min() < values.max()
     _style(axes, x_label, scale == "percent", logarithmic, places, whole=values.dtype.kind == "i")
-    notes = ["log scale"] * int(logarithmic) + ["dotted: restarts"] * bool(len(marks))
+    notes = ["log scale"] * int(logarithmic) + ["restarts dotted"] * bool(len(marks))
     if any(each.band and len(each.x) > _MOST_POINTS for each in series):
-        notes.insert(0, "mean and range")
+        notes.insert(0, "mean, with the range shaded")
     legend = list(dict.fromkeys((each.label, each.colour) for each in series if each.label))
-    return Chart(title, _svg(figure, title), legend, ", ".join(notes))
+    return Chart(title, _svg(figure, title), legend, "; ".join(notes))
 
 
 def _draw(axes: Axes, series: Series) -> None:
