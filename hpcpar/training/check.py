@@ -22,7 +22,7 @@ from hpcpar.parallel.pipeline.allocations import tensors_in
 from hpcpar.parallel.regions import fits
 from hpcpar.runtime.meta import meta_batch
 from hpcpar.training import components, fitting, surveying
-from hpcpar.training.excuses import blamed, in_words, require_excusable, try_for_real
+from hpcpar.training.excuses import blamed, in_words, lacks_a_gpu, require_excusable, try_for_real
 from hpcpar.training.footprint import Estimator
 from hpcpar.training.hollow import META, example_of, hollow_model
 from hpcpar.training.labels import require_known_labels
@@ -71,7 +71,11 @@ class _Examination:
         except InputError as error:
             self.findings.problems += [each for each in error.problems if each not in self.findings.problems]
         except (Exception, SystemExit) as error:
-            self.findings.problems.append(blamed(error, key))
+            if lacks_a_gpu(error) and self.experiment.train.device != "cpu":
+                message = f"This needs a GPU to be built, so little could be checked. It raised {in_words(error)}"
+                self.findings.warnings.append(Problem(message, key))
+            else:
+                self.findings.problems.append(blamed(error, key))
 
     def build(self) -> Subject | None:
         experiment, examples, model, scores = self.experiment, None, None, False

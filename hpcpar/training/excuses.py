@@ -21,6 +21,7 @@ from hpcpar.training.rehearsing import Rehearser
 _FEW_WEIGHTS, _FEW_INPUTS, _LITTLE_WORK = 3 * 10**7, 2**19, 10**11  # elements, elements, and their product
 _NEEDS_VALUES = re.compile(r"meta|fake|data.dependent|data pointer|storage|same device", re.IGNORECASE)
 _NEEDS_A_GPU = re.compile(r"cuda|nvidia|gpu|triton|\bhip\b|rocm", re.IGNORECASE)
+_NO_GPU = re.compile(r"not compiled with CUDA|no NVIDIA driver|No (CUDA|HIP) GPUs|libcuda\.so|object on a CUDA device")
 _OURS = tuple(f"{Path(module.__file__ or '').parent}/" for module in (torch, hpcpar))
 
 
@@ -43,7 +44,7 @@ def try_for_real(rehearser: Rehearser, samples: int) -> bool:
     if elements > _FEW_INPUTS or weights > _FEW_WEIGHTS or tokens * elements * weights > _LITTLE_WORK:
         return False
     precision = Precision("fp64" if experiment.train.precision == "fp64" else "fp32", torch.device("cpu"))
-    model = components.build_model(experiment, subject.splits["train"], inputs, precision.dtype)
+    model = components.build_model(experiment, subject.splits["train"], inputs, precision.dtype).cpu()
     objective = Objective(components.build_criterion(experiment.loss), precision, targets, False, tiles=1)
     try:
         for name, split in subject.splits.items():
@@ -58,9 +59,13 @@ def try_for_real(rehearser: Rehearser, samples: int) -> bool:
         raise
     except Exception as error:
         stray_label = isinstance(error, IndexError) and key == "loss" and objective.by_labels  # it is named later
-        if not (stray_label or _NEEDS_A_GPU.search(str(error))):
+        if key == "data" or not (stray_label or _NEEDS_A_GPU.search(str(error))):
             raise InputError.of([blamed(error, key)]) from None
     return True
+
+
+def lacks_a_gpu(error: BaseException) -> bool:
+    return bool(_NO_GPU.search(str(error)))
 
 
 def blamed(error: BaseException, key: str) -> Problem:

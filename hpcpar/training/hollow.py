@@ -64,7 +64,7 @@ def _hollow_parameters() -> Iterator[None]:
         vars(hollow).update(vars(parameter))
         return hollow
 
-    with register_module_parameter_registration_hook(swap):
+    with register_module_parameter_registration_hook(swap):  # type: ignore[arg-type]
         yield
 
 
@@ -88,7 +88,8 @@ def example_of(split: Split) -> tuple[Any, Any]:
         return inputs, targets
 
     def whole(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor[(..., *[slice(1)] * len(size))].expand(*tensor.shape[: -len(size)], *size)
+        leading = tensor.shape[: -len(size)]
+        return tensor.flatten(len(leading))[..., 0].reshape(*leading, *[1] * len(size)).expand(*leading, *size)
 
     return whole(inputs), whole(targets) if is_dense(targets, small.size) else targets
 

@@ -68,3 +68,7 @@ def three_numbers(outputs, targets):
 
 def median_error(outputs, targets):
     return float(outputs.median())
+
+
+def built_on_a_gpu():
+    return wide().cuda()

@@ -162,3 +162,10 @@ def test_what_would_fail_in_a_step_is_found(changes, message):
 def test_what_works_on_the_nodes_is_not_refused(changes, notes):
     found = _found(changes)
     assert (found.problems, len(found.notes)) == ([], notes)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+def test_a_factory_that_needs_the_nodes_gpu_gets_a_warning():
+    found = _found({**_wide("built_on_a_gpu"), "train.device": "auto"})
+    assert found.problems == [] and "needs a GPU to be built" in found.warnings[0].message
+    assert _found(_wide("built_on_a_gpu")).problems

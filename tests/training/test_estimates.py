@@ -105,3 +105,10 @@ def test_a_tensor_of_2_to_the_31_elements_on_a_rank_gets_a_warning():
     (warning,) = examined(images(16384), cluster(None)).warnings
     assert "1x16x16384x16384, which has 2^31 elements or more" in warning.message
     assert not examined(images(16384, **{"parallel.spatial.grid": "2x2"}), cluster(None)).warnings
+
+
+def test_images_that_are_resized_to_be_huge_are_never_made():
+    data = {"train": {"name": "lab:Masks"}, "size": 2**17}  # one would take 200 GB
+    found = examined({**images(1), "model.name": "lab:dense", "data": data}, cluster(None))
+    assert found.problems == found.notes == []
+    assert found.estimate.needs[0].activations > 3 * 4 * 2**34
