@@ -47,10 +47,13 @@ class Labels:
         if not wrong.any():
             return
         place = np.unravel_index(wrong.argmax(), wrong.shape)
-        holder = f"The {split} split" if samples is None else f"Sample {samples[place[0]]} of the {split} split"
         label = int(values[place] if samples is not None else max(values[wrong], key=abs))
-        classes = f"the model's classes are 0 to {self.outputs - 1}" if self.outputs else "classes count from 0"
-        raise InputError(f"{holder} has the label {label}, but {classes}. {self._advice(label, values)}", "data")
+        where = "" if samples is None else f", in sample {samples[place[0]]}"
+        classes = f"the model has outputs for 0 to {self.outputs - 1}" if self.outputs else "classes count from 0"
+        raise InputError(
+            f"The {split} split has the label {label}{where}, but {classes}. {self._advice(label, values)}",
+            "loss" if label < 0 or label == _VOID else "model.args",
+        )
 
     def _advice(self, label: int, values: Any) -> str:
         if label < 0:

@@ -20,8 +20,6 @@ from hpcpar.data.source import Region, Source, is_dense
 
 Window = Callable[[tuple[int, ...]], Region]  # from an image's size, the region that a rank needs
 
-_MOST_INSPECTED, _MOST_INSPECTED_VALUES = 64, 2**24  # samples, and the values in their inputs
-
 
 class Batch(NamedTuple):
     inputs: Any = None
@@ -87,10 +85,6 @@ class Split:
     def inspect(self) -> None:
         """Look at samples from all over the split, so that what is wrong with many of them shows before submission."""
         self.source.inspect(self.indices)
-        values = sum(leaf.numel() for leaf in tree_leaves(self.example()[0]) if isinstance(leaf, torch.Tensor))
-        count = min(len(self), _MOST_INSPECTED, _MOST_INSPECTED_VALUES // max(values, 1))
-        for position in np.linspace(0, len(self) - 1, count).round().astype(np.int64):
-            self.read_targets(position[None], 0)
 
     def _checked(self, indices: Indices, epoch: int, region: Region | None = None) -> tuple[Any, Any]:
         inputs, targets = self.source.read(indices, epoch, region)

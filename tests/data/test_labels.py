@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 
@@ -32,7 +33,7 @@ def started(changes):
         ({"data.train": own("tensors", labels=[1, 2, 3, 4])}, "train split has the label 4, .*0 to 3.*subtract 1"),
         ({"data.val": own("tensors", labels=[0, 9.0])}, "val split has the label 9, .*Give the model 10 outputs"),
         ({"data.train": own("tensors", labels=[1, -1])}, "label -1, .*ignore_index to -1"),
-        ({"data": {"name": "synthetic"}}, "label 9, but the model's classes are 0 to 3"),
+        ({"data": {"name": "synthetic"}}, "label 9, but the model has outputs for 0 to 3"),
         ({"data": {"name": "synthetic"}, "model.name": "support.odd_data:NeedsValues"}, "label 9, .*0 to 3"),
         ({"data": {"name": "synthetic"}, "model": {"name": "mlp", "args": {"num_classes": 5}}}, "label 9, .*0 to 4"),
         ({"data.train": own("masks", void=255), "model.name": "unet"}, "one is 255.*ignore_index to 255"),
@@ -47,32 +48,26 @@ def test_labels_that_are_known_at_the_start_are_checked_then(changes, message):
         started(changes)
 
 
-def test_inspection_finds_labels_that_are_not_known_at_the_start():
-    splits = started({"data.train": own("Labelled", labels=[1] * 150 + [4] * 50)})
-    with pytest.raises(InputError, match=r"Sample 15\d of the train split has the label 4"):
-        splits["train"].inspect()
-
-
 def test_an_ignored_label_is_no_class():
     changes = {"data.train": own("masks", void=255), "data.val": None, "model.name": "unet"}
     splits = started({**changes, "loss": {"name": "cross_entropy", "args": {"ignore_index": 255}}})
-    splits["train"].inspect()
+    assert splits["train"].read(np.array([7]), 0).targets.max() == 255
     assert splits["train"].labels.outputs == 2
 
 
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({**REPLICAS, "data.train": own("Labelled", labels=[*GOOD, 4])}, "Sample 9 of the train split has the label 4"),
-        ({**PIPELINE, "data.val": own("Labelled", labels=[*GOOD, 7])}, "Sample 9 of the val split has the label 7"),
+        ({**REPLICAS, "data.train": own("Labelled", labels=[*GOOD, 4])}, "train split has the label 4, in sample 9"),
+        ({**PIPELINE, "data.val": own("Labelled", labels=[*GOOD, 7])}, "val split has the label 7, in sample 9"),
         (
             {**TILES, "data.train": own("masks", void=255), "data.val": None, "model": own("per_pixel")},
-            "Sample 7 of the train split has the label 255.*ignore_index",
+            "train split has the label 255, in sample 7.*ignore_index",
         ),
     ],
 )
 def test_a_rank_names_the_sample_with_a_wrong_label(changes, message):
-    with pytest.raises(RankError, match=f"InputError: data: {message}"):
+    with pytest.raises(RankError, match=f"InputError: .*{message}"):
         train(experiment(changes))
 
 

@@ -60,5 +60,5 @@ def test_a_worker_checks_labels_and_its_error_has_no_traceback():
     changes = {"data.train": {"name": "support.odd_data:Labelled", "args": {"labels": [3, 4]}}}
     batches = loader(changes, workers=1, outputs=4).read(requests([0], [1]))
     assert next(batches)[0].targets.tolist() == [3]
-    with pytest.raises(InputError, match=r"^data: Sample 1 of the train split has the label 4"):
+    with pytest.raises(InputError, match=r"^model.args: The train split has the label 4, in sample 1"):
         next(batches)
