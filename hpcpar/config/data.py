@@ -57,7 +57,7 @@ class _SwitchOr:
             lambda value, _: self.parse(value),
             handler(source),
             serialization=core_schema.plain_serializer_function_ser_schema(
-                lambda value: value if isinstance(value, bool) else value.model_dump()
+                lambda value: value.model_dump() if isinstance(value, Section) else value
             ),
         )
 

@@ -39,12 +39,12 @@ class Episode(Section):
 
 class Stalls(Section):
     probability: Probability = described("That a replica stalls in an epoch.", 0.1)
-    seconds: Seconds = described("Of a stall: one number, or the least and the most.", [5, 5])
+    seconds: Seconds = described("Of a stall: one number, or the least and the most.", [5.0, 5.0])
 
 
 class Stragglers(Section):
     probability: Probability = described("That a replica which is well begins to straggle in an epoch.", 0.1)
-    seconds: Seconds = described("Lost in each epoch: one number, or the least and the most.", [5, 10])
+    seconds: Seconds = described("Lost in each epoch: one number, or the least and the most.", [5.0, 10.0])
     epochs: Annotated[list[Count], one_or_more, AfterValidator(_span)] = described(
         "That it lasts: one number, or the least and the most.", [4, 20]
     )

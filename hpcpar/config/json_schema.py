@@ -97,7 +97,7 @@ def _or_null(schema: Schema) -> Schema:
     if "type" in schema:
         types = schema["type"] if isinstance(schema["type"], list) else [schema["type"]]
         return schema | {"type": list(dict.fromkeys([*types, "null"]))}
-    notes = {key: schema[key] for key in ("description", "default") if key in schema}
+    notes: Schema = {key: schema[key] for key in ("description", "default") if key in schema}
     rest = {key: value for key, value in schema.items() if key not in notes}
     return notes | {"anyOf": [*rest.get("anyOf", [rest]), {"type": "null"}]} if rest else notes
 

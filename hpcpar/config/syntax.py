@@ -77,7 +77,7 @@ class Source:
             raise InputError(message, place=self.place(self.text.count("\n", 0, found.start())))
         if self.text.count("\n") + self.text.count(",") > MAX_VALUES:  # parsing so many would take seconds
             raise InputError(TOO_MUCH, place=self._name)
-        composer, roots = _Composer(self.text), []
+        composer, roots = _Composer(self.text), list[yaml.Node]()
         try:
             while composer.check_node() and len(roots) < 2:
                 if (root := composer.get_node()) and root.value != "":  # a stray `---` begins an empty document

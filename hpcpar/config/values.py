@@ -13,7 +13,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, PlainValidator, WithJsonSchema
 from pydantic_core import core_schema
 
-from hpcpar.config.errors import shown, suggest
+from hpcpar.config.errors import clipped, shown, suggest
 from hpcpar.config.quantities import parse_bytes, parse_duration, whole_number, with_byte_unit, with_time_unit
 from hpcpar.config.quantities import slurm_time as slurm_time
 from hpcpar.config.scalars import Plain, doubt, exact_number, interpret
@@ -156,7 +156,7 @@ def _gpu_share(value: Any) -> float:
     if 0.001 <= share <= 1 and abs(share * round(1 / share) - 1) < 0.011:
         return 1 / round(1 / share)
     raise ValueError(
-        f"A rank cannot use {shown(value).strip(chr(39))} GPUs. Write 1, 0 for none, or 1/2, 1/3, ... for ranks that "
+        f"A rank cannot use {clipped(str(value), 40)} GPUs. Write 1, 0 for none, or 1/2, 1/3, ... for ranks that "
         "share one; more GPUs need more ranks."
     )
 

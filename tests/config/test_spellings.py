@@ -98,6 +98,13 @@ def test_lengths_of_time_and_amounts_of_memory():
         assert read(BASE, f"snapshot.max_size={text}").snapshot.max_size == 1536 * 2**20, text
 
 
+def test_shares_of_a_gpu():
+    Path("site.yaml").write_text("gpus_per_node: 4")
+    for text in ("1/4", "1 / 4", "0.25", ".25", "25e-2"):
+        assert read(BASE, f"resources.gpus_per_rank={text}", site="site.yaml").resources.gpus_per_rank == 0.25, text
+    assert "cannot use 1/0 GPUs" in refusal(BASE, "resources.gpus_per_rank=1/0")
+
+
 def test_image_sizes():
     for text in ("48x64", "48 X 64", "48\u00d764", "48*64", "[48, 64]", "[48,64]", "048x6.4e1"):
         assert read(BASE, f"data.size={text}").data.size == (48, 64), text
