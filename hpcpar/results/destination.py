@@ -11,7 +11,7 @@ from typing import BinaryIO
 
 from hpcpar.config.errors import InputError
 from hpcpar.results.atomic import replacing
-from hpcpar.results.run_directory import RunDirectory
+from hpcpar.results.run_directory import SWEEP, RunDirectory
 
 STANDARD_OUTPUT = Path("-")
 
@@ -48,6 +48,7 @@ def _belongs_to_a_run(path: Path) -> bool:
     for folder in path.parents:
         run = RunDirectory(folder)
         own = [each for each in vars(run).values() if isinstance(each, Path) and each != folder]
-        if any(map(path.is_relative_to, own)) and (run.version.exists() or any(folder.glob("[0-9]*/format_version"))):
+        marks = [run.version, folder / SWEEP]
+        if any(map(path.is_relative_to, [*own, *marks])) and any(map(Path.exists, marks)):
             return True
     return False

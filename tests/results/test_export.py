@@ -104,10 +104,12 @@ def test_without_tensorboard_the_error_says_how_to_get_it(sweep, monkeypatch):
 @pytest.mark.parametrize("command", [["report"], *(["export", "--format", f] for f in ("csv", "json", "tensorboard"))])
 def test_nothing_of_a_run_is_overwritten(sweep, tmp_path, command):
     (sweep / "1/checkpoints/manifest.json").write_text("{}")
+    (sweep / "sweep.json").write_text("{}")
     (tmp_path / "exp.yaml").write_text("name: mine")
     (tmp_path / "link.html").symlink_to(sweep / "0/journal.jsonl")
     before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
-    for out in ("0/metrics.h5", "0/model.pt", "1/checkpoints/manifest.json", "../exp.yaml", "../link.html"):
+    own = ["0/metrics.h5", "0/model.pt", "0/status.json", "1/checkpoints/manifest.json", "sweep.json", "code/a.csv"]
+    for out in (*own, "../exp.yaml", "../link.html"):
         assert "another --out" in hpcpar(*command, sweep / "0", "--out", sweep / out, status=2)
     assert {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()} == before
     for _ in range(2):
