@@ -51,7 +51,7 @@ class Admission:
         answer = _run(["sbatch", "--test-only"], script)
         said = re.sub(r"^sbatch: (error: )?", "", answer.stderr.strip(), flags=re.MULTILINE) if answer else ""
         if answer is None or (answer.returncode and _PASSING.search(said)):
-            return _unasked(f"it did not answer for now ({said.splitlines()[-1] if said else 'no reply'})")
+            return _unasked(f"it did not answer ({said.splitlines()[-1] if said else 'no reply'})")
         if answer.returncode:
             advice = "Check the site file and the experiment's resources; submit --dry-run shows the script."
             return Findings([Problem(f"Slurm would refuse the job:\n{said}\n{advice}", place=f"site {site.label}")])
