@@ -7,6 +7,7 @@ told only what it needs of the others, so that its start does not grow with the 
 
 from __future__ import annotations
 
+import hashlib
 import os
 import pickle
 import resource
@@ -80,6 +81,7 @@ class World:
         self.clock = clock
         self.mpi = mpi
         self.store = store
+        self._gathers = 0
         self._join(rank, size)
         self.neighbours = self._meet_neighbours()  # with this rank among them
         self._require_own_gpus()
@@ -122,10 +124,13 @@ class World:
         return self.group(next((ranks for ranks in partition if self.rank in ranks), ()), on_host)
 
     def gather(self, content: Any) -> list[Any]:
-        """Every rank's object, on every rank. All ranks together then handle the square of their number."""
-        contents: list[Any] = [None] * self.everyone.size
-        dist.all_gather_object(contents, content)
-        return contents
+        """On the first rank, each different object that some rank has, in any order. The others get only their own."""
+        self._gathers += 1
+        key, pickled = f"gathered/{self._gathers}", pickle.dumps(content)
+        if self.store.add(f"{key}/{hashlib.sha256(pickled).hexdigest()}", 1) == 1:
+            self._sign(key, content)
+        self.everyone.wait_for_all(self.device)
+        return self._signed(key) if self.rank == 0 else [content]
 
     def collect(self, content: Any) -> list[Any]:
         """Every rank's object, on the first rank; nothing on the others."""
@@ -158,11 +163,17 @@ class World:
         dist.destroy_process_group()
 
     def _meet_neighbours(self) -> list[Neighbour]:
-        """Each signs its machine's list in the store, and reads it once all have."""
-        own, machine = Neighbour(self.rank, self.binding.hardware, cores.allowed_cores()), f"on/{cores.machine()}"
-        self.store.set(f"{machine}/{self.store.add(machine, 1)}", pickle.dumps(own))  # type: ignore[arg-type]
+        key = f"on/{cores.machine()}"
+        self._sign(key, Neighbour(self.rank, self.binding.hardware, cores.allowed_cores()))
         self.everyone.wait_for_all(self.device)
-        return [pickle.loads(self.store.get(f"{machine}/{at + 1}")) for at in range(self.store.add(machine, 0))]
+        return self._signed(key)
+
+    def _sign(self, key: str, content: Any) -> None:
+        """Add to a list in the store, which unlike a collective costs nothing to the ranks that do not read it."""
+        self.store.set(f"{key}/{self.store.add(key, 1)}", pickle.dumps(content))  # type: ignore[arg-type]
+
+    def _signed(self, key: str) -> list[Any]:
+        return [pickle.loads(self.store.get(f"{key}/{at + 1}")) for at in range(self.store.add(key, 0))]
 
     def _require_own_gpus(self) -> None:
         first = min(each.launched_as for each in self.neighbours if each.hardware == self.binding.hardware)

@@ -10,7 +10,8 @@ def _uneven_groups(world):
         group = world.group(next((ranks for ranks in partition if world.rank in ranks), ()))
         sums.append(int(group.all_reduce(torch.tensor([10**world.rank]))))
     firsts = world.first(None), world.first(f"rank {world.rank}" if world.rank > 1 else None)
-    return sums, firsts, world.collect(world.rank), sorted(each.launched_as for each in world.neighbours)
+    collected = world.collect(world.rank), sorted(world.gather(world.rank // 2))
+    return sums, firsts, collected, sorted(each.launched_as for each in world.neighbours)
 
 
 def test_ranks_that_belong_to_different_numbers_of_groups_still_meet():
@@ -22,5 +23,5 @@ def test_ranks_that_belong_to_different_numbers_of_groups_still_meet():
         [1000, 1000, 1100, 1001, 1111, 1001],
     )
     assert set(firsts) == {(None, "rank 2")}
-    assert collected == ([0, 1, 2, 3], [], [], [])
+    assert collected == (([0, 1, 2, 3], [0, 1]), ([], [0]), ([], [1]), ([], [1]))
     assert neighbours == ([0, 1, 2, 3],) * 4

@@ -16,8 +16,8 @@ def scale(monkeypatch):
 def test_groups_messages_and_memory_of_a_rank_do_not_grow_with_the_replicas(scale):
     jobs = [scale.job(count, layers=3, filters=8, size=64, grids=("2x2", "2x1"), split=(2, 7)) for count in (2, 128)]
     few, many = map(scale.start_counts, jobs)
-    assert few["groups made"] == many["groups made"] > 0
-    assert few["collectives"] == many["collectives"]
+    assert few == many
+    assert all(few.values())
     few, many = map(scale.step_counts, jobs)
     assert many.pop("calls") < 1.02 * few.pop("calls")
     assert few == many
