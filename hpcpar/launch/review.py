@@ -14,11 +14,10 @@ from hpcpar.config.findings import Findings
 from hpcpar.config.layout import Layout
 from hpcpar.config.limits import paid_gpus
 from hpcpar.config.seating import gpus_of, nodes_of
-from hpcpar.config.site import default_site
 from hpcpar.launch import preflight
 from hpcpar.launch.cost import costs_of, idle_gpus
 from hpcpar.launch.downloads import fetch_missing
-from hpcpar.launch.job import Job, slurm_is_here
+from hpcpar.launch.job import Job, site_to_submit_to
 from hpcpar.launch.launchers import find_mpirun
 
 Review = dict[str, Any]
@@ -30,9 +29,7 @@ def review(
     path: Path, site: str | None, overrides: Iterable[str], account: str | None, say: Callable[[str], None]
 ) -> Review:
     try:
-        jobs = Job.read_all(
-            path, site or default_site() or ("generic" if slurm_is_here() else "local"), overrides, account
-        )
+        jobs = Job.read_all(path, site_to_submit_to(site, False, lambda _: None), overrides, account)
         for job in {repr((job.experiment.data.name, job.experiment.data.root)): job for job in jobs}.values():
             with job.document.locating():
                 fetch_missing(job.experiment.data, say)
