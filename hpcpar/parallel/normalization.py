@@ -78,12 +78,20 @@ class _Normalize(torch.autograd.Function):
         tile, weight, mean, variance = ctx.saved_tensors
         for_tile, for_weight, for_bias = ctx.needs_input_grad[:3]
         inverse = torch.rsqrt(variance + ctx.eps)
-        by_tile, by_weight, by_bias = torch.ops.aten.native_batch_norm_backward(
-            gradient, tile, weight, mean, variance, mean, inverse, False, ctx.eps, [for_tile, True, True]
+        _, by_weight, by_bias = torch.ops.aten.native_batch_norm_backward(
+            gradient, tile, weight, mean, variance, mean, inverse, False, ctx.eps, [False, True, True]
         )
+        by_tile = None
         if for_tile:
-            # That held the statistics fixed. What flows through them is linear in the normalised input,
-            # and reaches only this rank's own positions: margins and fillers had no part in them.
-            slope, offset = ctx.group.all_reduce(torch.stack([by_weight, by_bias])) * (weight * inverse / ctx.count)
-            ctx.own(by_tile).sub_(F.batch_norm(ctx.own(tile), mean, variance, slope, offset, False, 0.0, ctx.eps))
+            # What flows through the statistics is linear in the normalised input, and reaches only this rank's own
+            # positions: margins and fillers had no part in them.
+            gain = weight * inverse
+            slope, offset = ctx.group.all_reduce(torch.stack([by_weight, by_bias])) * (-gain / ctx.count)
+            own, gain = ctx.own(tile), gain.view(-1, *[1] * (tile.ndim - 2))
+            by_tile = F.batch_norm(own, mean, variance, slope, offset, False, 0.0, ctx.eps)
+            if own.shape == tile.shape:
+                by_tile.addcmul_(gradient, gain)
+            else:
+                by_tile, through_statistics = (gradient * gain).to(tile.dtype), by_tile
+                ctx.own(by_tile).add_(through_statistics)
         return by_tile, by_weight if for_weight else None, by_bias if for_bias else None, *[None] * 6

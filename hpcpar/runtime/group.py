@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -146,6 +147,19 @@ class Group:
         if self.handle and (sends or receives):
             with self.clock.section("comm"):
                 self.start_exchange(sends, receives).finish()
+
+    @contextmanager
+    def exchanging(self, sends: Sequence[Transfer], receives: Sequence[Transfer]) -> Iterator[None]:
+        """The transfers run beside the block, which must neither change what is sent nor read what is received."""
+        if not (self.handle and (sends or receives)):
+            self.exchange(sends, receives)
+            yield
+            return
+        with self.clock.section("comm"):
+            exchange = self.start_exchange(sends, receives)
+        yield
+        with self.clock.section("comm"):
+            exchange.finish()
 
     def _wire(self, tensor: torch.Tensor) -> torch.Tensor:
         """gloo cannot send from a GPU's memory."""

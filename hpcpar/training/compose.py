@@ -19,7 +19,8 @@ from hpcpar.parallel.replicas.averaging import Averaging
 from hpcpar.parallel.replicas.dbs import DynamicShares
 from hpcpar.parallel.replicas.mean import Mean
 from hpcpar.parallel.replicas.shares import FilledShares, Shares
-from hpcpar.parallel.replicas.sync import GradientSum, StageSum, Sync
+from hpcpar.parallel.replicas.summing import StageSum
+from hpcpar.parallel.replicas.sync import GradientSum, Sync
 from hpcpar.parallel.replicas.tickets import Tickets
 from hpcpar.parallel.step import MicroBatch
 from hpcpar.runtime.world import World
@@ -167,9 +168,10 @@ class _Composer:
         """The `team` is the replicas that take an optimiser step together with this one."""
         layout, world = self.layout, self.world
         groups = {part: world.group(self._holders(part, team)) for part in holding.parts}
+        early = layout.replica_size == 1 and not self.experiment.train.sync_batchnorm
         return GradientSum(
             [
-                StageSum(holding.parameters(part), partial(holding.buffers, part), group)
+                StageSum(holding.parameters(part), partial(holding.buffers, part), group, early)
                 for part, group in groups.items()
                 if group.size > 1
             ],

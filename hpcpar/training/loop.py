@@ -110,7 +110,12 @@ class Trainer:
         if self.equal_weights and portion.samples:
             scale *= portion.global_samples / (portion.samples * sum(map(bool, portion.shares)))
 
+        left = portion.samples
+
         def score(microbatch: MicroBatch, outputs: Any) -> torch.Tensor:
+            nonlocal left
+            if not (left := left - microbatch.samples):
+                self.sync.before_last_backward()
             return self.objective.total(microbatch, outputs, own) * scale
 
         for microbatches in portion.passes:

@@ -75,7 +75,11 @@ class StepBuilder:
         layout, spatial = self.layout, self.experiment.parallel.spatial
         grid = layout.grids[role.stage]
         group = self.world.group(layout.stage_ranks(role.replica, role.stage, role.copy) if grid else ())
-        return Tiling(group, grid, spatial.fuse) if spatial and grid else None
+        return (
+            Tiling(group, grid, spatial.fuse, not SCHEDULES[self.experiment.parallel.pipeline.schedule].defers_weights)
+            if spatial and grid
+            else None
+        )
 
     def _forwards(self, role: Role) -> dict[int, Forward]:
         """For each chunk of the role's stage."""

@@ -32,10 +32,10 @@ def _record(world, experiment):
         return *channel[1:], counts[channel]
 
     def collective(function, position):
-        def recording(*args, group=None):
+        def recording(*args, group=None, **options):
             members = tuple(dist.get_process_group_ranks(group))
             log.append([(numbered("collective", name(group)), (function.__name__, args[position].nbytes), members)])
-            return function(*args, group=group)
+            return function(*args, group=group, **options)
 
         return recording
 

@@ -18,7 +18,8 @@ import torch
 from hpcpar.config import experiment
 from hpcpar.parallel.replicas.flat import Flat, by_type
 from hpcpar.parallel.replicas.mean import Mean
-from hpcpar.parallel.replicas.sync import Buffers, Sync
+from hpcpar.parallel.replicas.summing import Buffers
+from hpcpar.parallel.replicas.sync import Sync
 from hpcpar.runtime.group import Group
 
 
@@ -61,6 +62,9 @@ class Averaging:
             self.start_outer()
             if not self.steps:
                 self._started = time.perf_counter()
+
+    def before_last_backward(self) -> None:
+        (self.together or self.within).before_last_backward()
 
     def after_backward(self) -> None:
         (self.together or self.within).after_backward()

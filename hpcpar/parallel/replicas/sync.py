@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Protocol
 
-import torch
-
-from hpcpar.parallel.replicas.flat import Flat, by_type
+from hpcpar.parallel.replicas.summing import StageSum
 from hpcpar.runtime.group import Group
-
-Buffers = Callable[[], list[torch.Tensor]]  # asked anew each time, since a module may replace a buffer
 
 
 class Sync(Protocol):
@@ -23,6 +19,9 @@ class Sync(Protocol):
         """Whether that is this replica alone, on the mean loss of its own part of the batch."""
 
     def before_step(self, step: int) -> None: ...
+
+    def before_last_backward(self) -> None:
+        """No backward pass of this step follows the next."""
 
     def after_backward(self) -> None: ...
 
@@ -49,6 +48,10 @@ class GradientSum:
     def before_step(self, step: int) -> None:
         pass
 
+    def before_last_backward(self) -> None:
+        for stage in self._stages:
+            stage.last_pass = True
+
     def after_backward(self) -> None:
         for stage in self._stages:
             stage.sum_gradients()
@@ -62,44 +65,3 @@ class GradientSum:
     def after_epoch(self) -> None:
         for stage in self._stages:
             stage.share_buffers()
-
-
-class StageSum:
-    """The ranks that hold one stage: its tiles, local replicas, copies and replicas; or two that share weights."""
-
-    def __init__(self, parameters: Sequence[torch.Tensor], buffers: Buffers, group: Group) -> None:
-        self._group = group
-        self._buffers = buffers
-        trained = [parameter for parameter in parameters if parameter.requires_grad]
-        # The spare elements count the ranks on which each parameter has a gradient.
-        self._flats = [Flat(kind, spare=len(kind)) for kind in by_type(trained)]
-
-    @torch.no_grad()
-    def sum_gradients(self) -> None:
-        for flat in self._flats:
-            complete = self._fill(flat)
-            self._group.wait_for_all(flat.buffer.device)
-            self._group.all_reduce(flat.buffer)
-            # An optimiser skips a parameter without a gradient, but would decay one whose gradient is zero.
-            used = [True] * len(flat.views) if complete else flat.spare.ne(0).tolist()
-            for parameter, view, is_used in zip(flat.tensors, flat.views, used, strict=True):
-                parameter.grad = view if is_used else None
-
-    def share_buffers(self) -> None:
-        self._group.broadcast(self._buffers())
-
-    def _fill(self, flat: Flat) -> bool:
-        """Copy the gradients in, and return whether every parameter has one."""
-        with self._group.clock.section("comm"):
-            views, gradients = [], []
-            flat.spare.fill_(1)
-            for index, (parameter, view) in enumerate(zip(flat.tensors, flat.views, strict=True)):
-                if (gradient := parameter.grad) is None:
-                    view.zero_()
-                    flat.spare[index] = 0
-                else:
-                    views.append(view)
-                    gradients.append(gradient.to_dense() if gradient.is_sparse else gradient)
-            if views:
-                torch._foreach_copy_(views, gradients)
-        return len(views) == len(flat.views)

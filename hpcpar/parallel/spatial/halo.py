@@ -5,7 +5,8 @@ Every tile must make the same calls in the same order. Autograd then undoes them
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,11 +26,16 @@ def fetch(
     fill: float = 0.0,
     wrap: bool = False,
     then: Callable[[torch.Tensor], torch.Tensor] | None = None,
+    rereads: bool = True,
+    sole_user: bool = False,
 ) -> torch.Tensor:
     """This tile's rectangle of the global tensor, with `fill` beyond its edges; or what `then` makes of it.
 
     Where `then` saves the rectangle for its backward pass, only the halos are kept: the tile itself is usually saved
     already, by the layer before, and a second copy would throw away half of the memory that tiling gains.
+
+    A `then` that never `rereads` the values needs only their shape. With `sole_user`, its backward pass gives the
+    rectangle a gradient of its own, which may be changed in place.
     """
     tiling = x.tiling
     if wants == held_spans(x.extent, tiling.grid, x.margins):
@@ -38,7 +44,7 @@ def fetch(
         local, routes = x.held, plan_from_margin(x.extent, tiling.box(x.extent, x.margins), tiling.mine(wants))
     else:
         local, routes = x.local, plan_routes(x.extent, tiling.grid, tiling.group.index, wants, wrap)
-    assembly = _Assembly(routes, x.dims, tiling.group, fill)
+    assembly = _Assembly(routes, x.dims, tiling.group, fill, sole_user)
     rectangle: torch.Tensor = _Fetch.apply(local, assembly)
     halos, assembly.halos = assembly.halos, []
     if then is None:
@@ -53,7 +59,7 @@ def fetch(
             return saved
         if not unchanged():
             raise RuntimeError("A tensor that is needed for the backward pass was modified by an in-place operation.")
-        return assembly.assemble(tile, halos)
+        return assembly.assemble(tile, halos) if rereads else assembly.blank(tile)
 
     with torch.autograd.graph.saved_tensors_hooks(lambda t: None if id(t) == identity else t.detach(), unpack):
         return then(rectangle)
@@ -109,21 +115,42 @@ class _Assembly:
     dims: tuple[int, ...]
     group: Group
     fill: float
+    owns_gradient: bool
     halos: list[torch.Tensor] = field(default_factory=list)
 
-    def assemble(self, tile: torch.Tensor, halos: list[torch.Tensor]) -> torch.Tensor:
+    def blank(self, tile: torch.Tensor) -> torch.Tensor:
         shape = resized(tile.shape, self.dims, self.routes.extent)
-        result = torch.empty(shape, dtype=tile.dtype, device=tile.device, memory_format=memory_format(tile))
+        return torch.empty(shape, dtype=tile.dtype, device=tile.device, memory_format=memory_format(tile))
+
+    def assemble(self, tile: torch.Tensor, halos: list[torch.Tensor]) -> torch.Tensor:
+        return self.add_halos(self.without_halos(tile), halos)
+
+    def without_halos(self, tile: torch.Tensor) -> torch.Tensor:
+        result = self.blank(tile)
         for box in self.routes.outside:
             cut(result, self.dims, box).fill_(self.fill)
         for source, target in self.routes.kept:
             cut(result, self.dims, target).copy_(cut(tile, self.dims, source))
-        for (_, target), halo in zip(self.routes.receives, halos, strict=True):
-            cut(result, self.dims, target).copy_(halo)
         return result
 
-    def exchange(self, tensor: torch.Tensor, backward: bool) -> list[torch.Tensor]:
-        """Send parts of `tensor` along the routes, or against them, and return what arrives."""
+    def add_halos(self, rectangle: torch.Tensor, halos: list[torch.Tensor]) -> torch.Tensor:
+        for (_, target), halo in zip(self.routes.receives, halos, strict=True):
+            cut(rectangle, self.dims, target).copy_(halo)
+        return rectangle
+
+    def own_gradient(self, gradient: torch.Tensor, shape: torch.Size, order: torch.memory_format) -> torch.Tensor:
+        """The tile's, from this rank's rectangle alone."""
+        kept = [(source, cut(gradient, self.dims, target)) for source, target in self.routes.kept]
+        if len(kept) == 1 and (whole := kept[0][1]).shape == shape:
+            return whole.contiguous(memory_format=order) if self.owns_gradient else whole.clone(memory_format=order)
+        result = torch.empty(shape, dtype=gradient.dtype, device=gradient.device, memory_format=order).zero_()
+        for source, part in kept:
+            cut(result, self.dims, source).add_(part)
+        return result
+
+    @contextmanager
+    def exchanging(self, tensor: torch.Tensor, backward: bool) -> Iterator[list[torch.Tensor]]:
+        """Send parts of `tensor` along the routes, or against them. What it yields has arrived by its end."""
         sends, receives = self.routes.sends, self.routes.receives
         if backward:
             sends, receives = receives, sends
@@ -131,25 +158,24 @@ class _Assembly:
         arrivals = [
             (ranks[at], tensor.new_empty(resized(tensor.shape, self.dims, extent_of(box)))) for at, box in receives
         ]
-        self.group.exchange([(ranks[at], cut(tensor, self.dims, box)) for at, box in sends], arrivals)
-        return [arrival for _, arrival in arrivals]
+        with self.group.exchanging([(ranks[at], cut(tensor, self.dims, box)) for at, box in sends], arrivals):
+            yield [arrival for _, arrival in arrivals]
 
 
 class _Fetch(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tile: torch.Tensor, assembly: _Assembly) -> torch.Tensor:
         ctx.assembly, ctx.shape, ctx.format = assembly, tile.shape, memory_format(tile)
-        assembly.halos = assembly.exchange(tile, backward=False)
-        return assembly.assemble(tile, assembly.halos)
+        with assembly.exchanging(tile, backward=False) as assembly.halos:
+            rectangle = assembly.without_halos(tile)
+        return assembly.add_halos(rectangle, assembly.halos)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
         routes, dims = ctx.assembly.routes, ctx.assembly.dims
-        returned = ctx.assembly.exchange(gradient, backward=True)
-        result = torch.empty(ctx.shape, dtype=gradient.dtype, device=gradient.device, memory_format=ctx.format).zero_()
-        for source, target in routes.kept:
-            cut(result, dims, source).add_(cut(gradient, dims, target))
+        with ctx.assembly.exchanging(gradient, backward=True) as returned:
+            result = ctx.assembly.own_gradient(gradient, ctx.shape, ctx.format)
         for (_, source), halo in zip(routes.sends, returned, strict=True):
             cut(result, dims, source).add_(halo)
         return result, None

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
@@ -12,37 +11,15 @@ import torch
 
 from hpcpar.parallel.regions import Box, Span, cut, fits, relative, resized
 from hpcpar.parallel.spatial.halo import fetch, gather, produce
-from hpcpar.parallel.spatial.routes import Wants, held_spans, holds
+from hpcpar.parallel.spatial.overlap import Overlap, convolve, plan_overlap
+from hpcpar.parallel.spatial.routes import Wants, Window, held_spans, holds
 from hpcpar.parallel.spatial.rules.arguments import every_rank, per_axis, require_image
 from hpcpar.parallel.spatial.tensor import Operation, TiledTensor, UntileableError, rule
 
 Sizes = int | Sequence[int]
 
-
-@dataclass(frozen=True)
-class Window:
-    """A sliding window along one axis."""
-
-    kernel: int
-    stride: int
-    dilation: int
-    before: int  # padding
-    after: int
-    ceil_mode: bool = False
-
-    @property
-    def reach(self) -> int:
-        return self.dilation * (self.kernel - 1) + 1
-
-    def positions(self, length: int) -> int:
-        room = length + self.before + self.after - self.reach
-        count = (room + (self.stride - 1) * self.ceil_mode) // self.stride + 1
-        # With ceil_mode, torch drops a last window that would start in the padding.
-        return count - (self.ceil_mode and (count - 1) * self.stride >= length + self.before)
-
-    def under(self, outputs: Span) -> Span:
-        """The input that a span of the output depends on."""
-        return outputs[0] * self.stride - self.before, (outputs[1] - 1) * self.stride - self.before + self.reach
+# Convolving the halos by themselves saves copies of the tile, and costs some passes over the weights and a few calls.
+WORTH_OVERLAPPING = 4, 2**17  # a tile's elements: for each of the weight's, and beyond those
 
 
 def _windows(axes: int, kernel: Sizes, stride: Sizes, dilation: Sizes, padding: Sizes, ceil_mode: bool) -> list[Window]:
@@ -51,14 +28,27 @@ def _windows(axes: int, kernel: Sizes, stride: Sizes, dilation: Sizes, padding: 
 
 
 def _slide(
-    x: TiledTensor, windows: Sequence[Window], fill: float, unpadded: Callable[[torch.Tensor], torch.Tensor]
+    x: TiledTensor,
+    windows: Sequence[Window],
+    fill: float,
+    unpadded: Callable[[torch.Tensor], torch.Tensor],
+    is_pool: bool = True,
 ) -> TiledTensor | None:
     """None if the output would be smaller than the grid."""
     plan = _plan(x.extent, x.tiling.grid, x.margins, tuple(windows), x.tiling.fuse)
     if plan is None:
         return None
     extent, margins, wants = plan
-    return x.like(fetch(x, wants, fill, then=unpadded), extent, margins)
+    return x.like(fetch(x, wants, fill, then=unpadded, rereads=not is_pool, sole_user=True), extent, margins)
+
+
+def _in_place(x: TiledTensor, windows: Sequence[Window]) -> tuple[Overlap, list[int]] | None:
+    """The plan and the output's extent, if each tile can run the operation on itself with the library's padding."""
+    tiling, extent = x.tiling, [window.positions(length) for window, length in zip(windows, x.extent, strict=True)]
+    if any(x.margins) or not fits(extent, tiling.grid):
+        return None
+    plan = plan_overlap(x.extent, tiling.grid, tiling.group.index, tuple(windows))
+    return plan and (plan, extent)
 
 
 @lru_cache(maxsize=4096)
@@ -105,7 +95,17 @@ def _convolution(
     windows = _windows(axes, weight.shape[2:], stride, dilation, 0 if isinstance(padding, str) else padding, False)
     if padding == "same":
         windows = [Window(w.kernel, w.stride, w.dilation, (w.reach - 1) // 2, w.reach // 2) for w in windows]
-    result = _slide(input, windows, 0.0, lambda x: operation(x, weight, bias, stride, 0, dilation, groups))
+    if found := _in_place(input, windows):
+        (plan, extent), tiling, (times, beyond) = found, input.tiling, WORTH_OVERLAPPING
+        if plan.alone:
+            return input.like(operation(input.held, weight, bias, stride, plan.padding, dilation, groups), extent)
+        if (
+            tiling.overlaps
+            and tiling.fuse == 1
+            and input.numel() / tiling.group.size >= times * weight.numel() + beyond
+        ):
+            return input.like(convolve(input.held, weight, bias, groups, plan, tiling.group), extent)
+    result = _slide(input, windows, 0.0, lambda x: operation(x, weight, bias, stride, 0, dilation, groups), False)
     return operation(gather(input), weight, bias, stride, padding, dilation, groups) if result is None else result
 
 

@@ -1,0 +1,113 @@
+"""Sums one stage's gradients over the ranks that hold it, in buckets that may leave while the backward pass goes on.
+
+Buckets always leave in the same order, so each rank decides by itself how early: it may have had no sample.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+import torch
+
+from hpcpar.parallel.replicas.flat import Flat, by_type
+from hpcpar.runtime.errors import RunError
+from hpcpar.runtime.group import Group, Summing
+
+Buffers = Callable[[], list[torch.Tensor]]  # asked anew each time, since a module may replace a buffer
+
+BUCKET_BYTES = 25 * 2**20
+
+
+class StageSum:
+    """The ranks that hold one stage: its tiles, local replicas, copies and replicas; or two that share weights."""
+
+    def __init__(self, parameters: Sequence[torch.Tensor], buffers: Buffers, group: Group, early: bool) -> None:
+        """`early` is only for a backward pass that has no other communication, which NCCL could not order."""
+        self.last_pass = False
+        self._group = group
+        self._buffers = buffers
+        trained = [parameter for parameter in reversed(parameters) if parameter.requires_grad]
+        buckets = [each for kind in by_type(trained) for each in _buckets(kind, BUCKET_BYTES if early else math.inf)]
+        # The spare elements count the ranks on which each parameter has a gradient.
+        self._flats = [Flat(bucket, spare=len(bucket)) for bucket in buckets]
+        self._bucket_of = {parameter: at for at, bucket in enumerate(buckets) for parameter in bucket}
+        self._started: list[tuple[Summing, bool]] = []
+        self._ready: set[torch.Tensor] = set()
+        self._counts: Counter[int] = Counter()
+        # Reentrant checkpointing may add to one gradient twice in a pass. The first step shows whether it does.
+        self._adds_once: bool | None = None
+        for parameter in trained if early and len(buckets) > 1 else ():
+            parameter.register_post_accumulate_grad_hook(self._note)
+
+    @torch.no_grad()
+    def sum_gradients(self) -> None:
+        while len(self._started) < len(self._flats):
+            self._start_next()
+        for flat, (summing, complete) in zip(self._flats, self._started, strict=True):
+            summing.finish()
+            # An optimiser skips a parameter without a gradient, but would decay one whose gradient is zero.
+            used = [True] * len(flat.views) if complete else flat.spare.ne(0).tolist()
+            for parameter, view, is_used in zip(flat.tensors, flat.views, used, strict=True):
+                parameter.grad = view if is_used else None
+        if self._ready and self._adds_once is None:
+            self._adds_once = True
+        self.last_pass, self._started, self._ready, self._counts = False, [], set(), Counter()
+
+    def share_buffers(self) -> None:
+        self._group.broadcast(self._buffers())
+
+    def _note(self, parameter: torch.Tensor) -> None:
+        if not self.last_pass:
+            return
+        if parameter in self._ready:
+            self._adds_once = False
+            if self._bucket_of[parameter] < len(self._started):
+                raise RunError(
+                    "A weight got a second gradient after its first had been sent to the other replicas. "
+                    "Pass use_reentrant=False to torch.utils.checkpoint."
+                )
+        self._ready.add(parameter)
+        self._counts[self._bucket_of[parameter]] += 1
+        while self._adds_once and (at := len(self._started)) < len(self._flats) - 1:
+            if self._counts[at] < len(self._flats[at].tensors):
+                break
+            self._start_next()
+
+    @torch.no_grad()
+    def _start_next(self) -> None:
+        flat = self._flats[len(self._started)]
+        with self._group.clock.section("comm"):
+            complete = _fill(flat)
+            if flat is self._flats[-1]:
+                self._group.wait_for_all(flat.buffer.device)
+            self._started.append((self._group.start_all_reduce(flat.buffer), complete))
+
+
+def _buckets(parameters: list[torch.Tensor], most_bytes: float) -> list[list[torch.Tensor]]:
+    buckets: list[list[torch.Tensor]] = [[]]
+    size = 0
+    for parameter in parameters:
+        if buckets[-1] and size + parameter.nbytes > most_bytes:
+            buckets.append([])
+            size = 0
+        buckets[-1].append(parameter)
+        size += parameter.nbytes
+    return buckets
+
+
+def _fill(flat: Flat) -> bool:
+    """Copy the gradients in, and return whether every parameter has one."""
+    views, gradients = [], []
+    flat.spare.fill_(1)
+    for index, (parameter, view) in enumerate(zip(flat.tensors, flat.views, strict=True)):
+        if (gradient := parameter.grad) is None:
+            view.zero_()
+            flat.spare[index] = 0
+        else:
+            views.append(view)
+            gradients.append(gradient.to_dense() if gradient.is_sparse else gradient)
+    if views:
+        torch._foreach_copy_(views, gradients)
+    return len(views) == len(flat.views)
