@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,8 +13,11 @@ import torch.distributed as dist
 
 from hpcpar.runtime.clock import Clock, Section
 from hpcpar.runtime.streams import Staging
+from hpcpar.runtime.wires import Wires
 
 Transfer = tuple[int, torch.Tensor]  # a peer's rank in the job, and what to send it or where to put what it sends
+
+_SMALL_BYTES = 2**16  # beyond this, a ring is quicker than sending all to all
 
 
 @dataclass
@@ -57,20 +61,31 @@ class Summing:
 
 
 class Group:
-    def __init__(self, ranks: Sequence[int], rank: int, handle: dist.ProcessGroup | None, clock: Clock) -> None:
+    def __init__(
+        self,
+        ranks: Sequence[int],
+        rank: int,
+        handle: dist.ProcessGroup | None,
+        clock: Clock,
+        wires: Wires | None = None,
+    ) -> None:
         """Without a `handle` nothing is sent: the rank is alone, or is only rehearsing on the meta device."""
         self.ranks = ranks if isinstance(ranks, range) else list(ranks)
         self.index = self.ranks.index(rank)
         self.size = len(self.ranks)
         self.clock = clock
         self.handle = handle
+        self._wires = wires
         self.on_host = handle is not None and dist.get_backend(handle) == "gloo"
 
     def all_reduce(self, tensor: torch.Tensor, section: Section = "comm") -> torch.Tensor:
         """Sum a contiguous tensor in place. For a few numbers, the time is all spent `idle`."""
         if self.handle:
             with self.clock.section(section):
-                dist.all_reduce(tensor, group=self.handle)
+                if self._wires and tensor.is_cpu and tensor.nbytes <= _SMALL_BYTES:
+                    torch.sum(self._stacked(self._wires, tensor), 0, out=tensor.detach())
+                else:
+                    dist.all_reduce(tensor, group=self.handle)
             self.clock.bytes_sent += 2 * tensor.nbytes * (self.size - 1) // self.size  # as a ring sends
         return tensor
 
@@ -94,8 +109,11 @@ class Group:
             return tensor.expand(self.size, *tensor.shape)
         with self.clock.section("comm"):
             wire = self._wire(tensor)
-            stacked = wire.new_empty((self.size, *wire.shape))
-            dist.all_gather(list(stacked.unbind()), wire, group=self.handle)
+            if self._wires and tensor.is_cpu:
+                stacked = self._stacked(self._wires, wire)
+            else:
+                stacked = wire.new_empty((self.size, *wire.shape))
+                dist.all_gather(list(stacked.unbind()), wire, group=self.handle)
         self.clock.bytes_sent += tensor.nbytes * (self.size - 1)
         return stacked.to(tensor.device)
 
@@ -114,8 +132,9 @@ class Group:
     def wait_for_all(self, device: torch.device) -> None:
         """A barrier whose time counts as idle, so that the collective after it shows its own cost."""
         if self.handle:
-            with self.clock.section("idle"):
-                dist.all_reduce(torch.zeros(1, device="cpu" if self.on_host else device), group=self.handle)
+            sent = self.clock.bytes_sent
+            self.all_reduce(torch.zeros(1, device="cpu" if self.on_host else device), "idle")
+            self.clock.bytes_sent = sent
 
     def start_exchange(self, sends: Sequence[Transfer], receives: Sequence[Transfer], tag: int = 0) -> Exchange:
         """Post all transfers as one batch: on NCCL, a send that is posted alone may block the receive behind it.
@@ -150,16 +169,30 @@ class Group:
 
     @contextmanager
     def exchanging(self, sends: Sequence[Transfer], receives: Sequence[Transfer]) -> Iterator[None]:
-        """The transfers run beside the block, which must neither change what is sent nor read what is received."""
+        """The transfers run beside the block, which leaves them alone. What receives must be contiguous."""
         if not (self.handle and (sends or receives)):
             self.exchange(sends, receives)
             yield
             return
+        finish: Callable[[], None]
         with self.clock.section("comm"):
-            exchange = self.start_exchange(sends, receives)
+            if self._wires and (sends or receives)[0][1].is_cpu:
+                self.clock.bytes_sent += sum(tensor.nbytes for _, tensor in sends)
+                unsent = self._wires.start([(peer, tensor.contiguous()) for peer, tensor in sends])
+                finish = partial(self._wires.finish, unsent, receives)
+            else:
+                finish = self.start_exchange(sends, receives).finish
         yield
         with self.clock.section("comm"):
-            exchange.finish()
+            finish()
+
+    def _stacked(self, wires: Wires, tensor: torch.Tensor) -> torch.Tensor:
+        unsent = wires.start([(peer, tensor) for peer in wires.peers])
+        stacked = tensor.new_empty((self.size, *tensor.shape))
+        rows = dict(zip(sorted(self.ranks), stacked.unbind(), strict=True))  # as torch orders a group
+        rows.pop(self.ranks[self.index]).copy_(tensor.detach())
+        wires.finish(unsent, list(rows.items()))
+        return stacked
 
     def _wire(self, tensor: torch.Tensor) -> torch.Tensor:
         """gloo cannot send from a GPU's memory."""

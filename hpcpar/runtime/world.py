@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from hpcpar.runtime import cores
+from hpcpar.runtime import cores, wires
 from hpcpar.runtime.channel import Channel
 from hpcpar.runtime.clock import Clock
 from hpcpar.runtime.device import Binding
@@ -98,7 +98,9 @@ class World:
             self.binding.host_backend, store=self.store, rank=rank, world_size=size, timeout=_PATIENCE
         )
         self.rank = rank
-        self.everyone = Group(range(size), rank, dist.group.WORLD if size > 1 else None, self.clock)
+        handle = dist.group.WORLD if size > 1 else None
+        self.everyone = Group(range(size), rank, handle, self.clock, self._connect(handle))
+        self._wires: dict[tuple[str, tuple[int, ...]], wires.Wires | None] = {}
         self._handles: dict[tuple[str, tuple[int, ...]], Any] = {}
 
     def group(self, ranks: Sequence[int], on_host: bool = False) -> Group:
@@ -113,8 +115,8 @@ class World:
             members, kind = (key[1], backend) if is_new else ([self.rank], self.binding.host_backend)
             handle = dist.new_group(members, timeout=_PATIENCE, backend=kind, use_local_synchronization=True)
             if is_new:
-                self._handles[key] = handle
-        group = Group(ranks, self.rank, self._handles.get(key), self.clock)
+                self._handles[key], self._wires[key] = handle, self._connect(handle)
+        group = Group(ranks, self.rank, self._handles.get(key), self.clock, self._wires.get(key))
         if is_new:  # NCCL connects at a group's first operation, which all must join, as they would not join a halo's
             group.wait_for_all(self.device)
         return group
@@ -161,6 +163,9 @@ class World:
             # Not with a tensor: gloo's thread might let go of it only as Python ends, and then aborts the process.
             self.everyone.handle.barrier().wait()
         dist.destroy_process_group()
+
+    def _connect(self, handle: Any) -> wires.Wires | None:
+        return wires.connect(handle, self.rank) if handle and dist.get_backend(handle) == "gloo" else None
 
     def _meet_neighbours(self) -> list[Neighbour]:
         key = f"on/{cores.machine()}"

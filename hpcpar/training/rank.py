@@ -27,7 +27,7 @@ from hpcpar.runtime.identity import Identity, identify
 from hpcpar.runtime.startup import importing_torch, tune_allocator
 
 # An error raised in one of these is most likely another rank's death, felt through a collective.
-_COLLECTIVES = ("torch/distributed/", "hpcpar/runtime/group.py")
+_COLLECTIVES = ("torch/distributed/", "hpcpar/runtime/group.py", "hpcpar/runtime/wires.py")
 _OF_PEERS = ("torch.distributed.DistError", "mpi4py.MPI.Exception")
 
 

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch.distributed.pipelining import schedules
 
 from hpcpar.config.layout import Layout
+from hpcpar.runtime import wires
 from hpcpar.training.compose import compose
 
 from support.experiments import experiment
@@ -23,6 +24,7 @@ from support.ranks import run_ranks
 
 def _record(world, experiment):
     log, counts = [], Counter()
+    wires.MOST_RANKS = 0  # a GPU's tensors never take them
 
     def name(group):
         return "host" if group in (None, dist.group.WORLD) else tuple(dist.get_process_group_ranks(group))

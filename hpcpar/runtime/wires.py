@@ -1,0 +1,108 @@
+"""Plain sockets between a few ranks of one machine, for small collectives and halos on the CPU.
+
+gloo hands each message to threads of its own, and while every core computes, those wait for their turn: a tiled model
+then spends more time on its hundreds of BatchNorm statistics than on their layers. Here the calling thread moves the bytes.
+"""
+
+from __future__ import annotations
+
+import os
+import secrets
+import select
+import socket
+import struct
+import sys
+from collections import defaultdict, deque
+from collections.abc import Sequence
+from contextlib import suppress
+
+import torch
+import torch.distributed as dist
+
+MOST_RANKS = 16  # each talks to every other
+_BUFFER_BYTES = 4 * 2**20  # the system may grant less
+
+Queues = dict[int, deque[memoryview]]
+
+
+class Wires:
+    def __init__(self, sockets: dict[int, socket.socket]) -> None:
+        """One for each other rank. Two ranks must make their transfers in the same order."""
+        self.peers = list(sockets)
+        self._sockets = sockets
+        for each in sockets.values():
+            each.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
+            each.setblocking(False)
+
+    def start(self, sends: Sequence[tuple[int, torch.Tensor]]) -> Queues:
+        """Send as much of these contiguous tensors as the system takes at once, and return the rest."""
+        unsent = _queues(sends)
+        self._move(unsent, sending=True)
+        return unsent
+
+    def finish(self, unsent: Queues, receives: Sequence[tuple[int, torch.Tensor]]) -> None:
+        awaited = _queues(receives)
+        while True:
+            self._move(unsent, sending=True)
+            self._move(awaited, sending=False)
+            if not (unsent or awaited):
+                return
+            waiting = select.poll()
+            for peer in {*unsent, *awaited}:
+                events = select.POLLOUT * (peer in unsent) | select.POLLIN * (peer in awaited)
+                waiting.register(self._sockets[peer], events)
+            waiting.poll()
+
+    def _move(self, queues: Queues, sending: bool) -> None:
+        for peer, queue in list(queues.items()):
+            wire = self._sockets[peer]
+            with suppress(BlockingIOError):
+                while queue:
+                    if not (moved := wire.send(queue[0]) if sending else wire.recv_into(queue[0])):
+                        raise ConnectionResetError(f"Rank {peer} has gone.")
+                    if (rest := queue.popleft()[moved:]).nbytes:
+                        queue.appendleft(rest)
+                del queues[peer]
+
+
+def connect(handle: dist.ProcessGroup, rank: int) -> Wires | None:
+    """All ranks of a gloo group call this together. None, on all, unless each can reach every other."""
+    ranks = dist.get_process_group_ranks(handle)
+    if sys.platform != "linux" or len(ranks) > MOST_RANKS:
+        return None
+    sockets, names = {}, [torch.zeros(1, dtype=torch.int64) for _ in ranks]
+    with socket.socket(socket.AF_UNIX) as server:
+        server.bind(_address(name := secrets.randbits(62)))
+        server.listen()
+        dist.all_gather(names, torch.tensor([name]), group=handle)
+        failures = torch.zeros(1)
+        for peer, theirs in zip(ranks, names, strict=True):
+            if peer < rank:
+                sockets[peer] = wire = socket.socket(socket.AF_UNIX)
+                try:
+                    wire.connect(_address(int(theirs)))
+                    wire.sendall(struct.pack("q", rank))
+                except OSError:  # it is on another machine, or in another container
+                    failures += 1
+        dist.all_reduce(failures, group=handle)
+        while not failures and len(sockets) < len(ranks) - 1:
+            wire = server.accept()[0]
+            if struct.unpack("iII", wire.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[1] == os.geteuid():
+                sockets[struct.unpack("q", wire.recv(8, socket.MSG_WAITALL))[0]] = wire
+            else:  # any user of the node can find the name
+                wire.close()
+    for wire in sockets.values() if failures else ():
+        wire.close()
+    return None if failures else Wires(sockets)
+
+
+def _address(name: int) -> str:
+    return f"\0hpcpar-{name:x}"
+
+
+def _queues(transfers: Sequence[tuple[int, torch.Tensor]]) -> Queues:
+    queues: Queues = defaultdict(deque)
+    for peer, tensor in transfers:
+        if tensor.numel():
+            queues[peer].append(tensor.detach().view(-1).view(torch.uint8).numpy().data)
+    return queues
