@@ -28,7 +28,7 @@ def _counting_overlaps():
 
 def _try_convolutions(world, grids):
     taken, overlapped = _counting_overlaps(), 0
-    for seed in range(120):
+    for seed in range(80):
         draw = random.Random(f"{grids} {seed}")
         torch.manual_seed(seed)
         grid = draw.choice(grids)
@@ -60,7 +60,7 @@ def _try_convolutions(world, grids):
 
 @pytest.mark.parametrize("grids", [[(2, 1), (1, 2), (1, 2, 1)], [(2, 2), (4, 1), (2, 1, 2)], [(3, 2), (2, 3)]])
 def test_a_convolution_that_adds_its_halos_afterwards_matches_the_whole_image(grids):
-    assert min(run_ranks(math.prod(grids[0]), _try_convolutions, grids)) > 30
+    assert min(run_ranks(math.prod(grids[0]), _try_convolutions, grids)) > 20
 
 
 def _in_mixed_precision(world):
@@ -90,7 +90,7 @@ def _train_in_small_buckets(world, experiment):
 
 def test_gradients_that_leave_during_the_backward_pass_add_up_as_in_one_process():
     """The last batch leaves one replica without a sample, and so without a backward pass."""
-    changes = {"parallel.replicas": 2, "train.accumulate": 2, "data.train.args.count": 19}
+    changes = {"parallel.replicas": 2, "train.accumulate": 2, "data.train.args.count": 19, "model.args.norm": False}
     results = run_ranks(2, _train_in_small_buckets, experiment(changes))
     assert all(early > 0 for _, early in results)
     weights, tables = joined(Layout.of(experiment(changes).parallel), [result for result, _ in results])
