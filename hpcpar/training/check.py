@@ -83,6 +83,8 @@ class _Examination:
         with self.noting("data"):
             splits = components.open_data(experiment)
             examples = {name: example_of(split) for name, split in splits.items()}
+            for split in splits.values():
+                split.inspect()
         with self.noting("model"):
             if examples:
                 model = hollow_model(experiment, splits["train"], examples["train"][0], self._dtype)

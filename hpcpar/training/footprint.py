@@ -23,10 +23,10 @@ from hpcpar.parallel.pipeline.loads import in_flight
 from hpcpar.training import components, tuning
 from hpcpar.training.hollow import META
 from hpcpar.training.mimicry import Likeness
+from hpcpar.training.planning import MICROBATCHES_FOR_A_CHUNK, USABLE_MEMORY
 from hpcpar.training.precision import Precision
 from hpcpar.training.rehearsing import Cost, Rehearser, Subject
 
-_PLANNER_STARTS, _PLANNER_FILLS = 4, 0.9  # micro-batches for a chunk; the part of the free memory
 _CONTEXT = 600 * 2**20  # that CUDA and NCCL take on a GPU; an allowance, not a measurement
 _KERNELS = 50 * 2**20  # of the libraries that a rank pages in once it computes and communicates
 
@@ -76,7 +76,9 @@ class Estimator:
     def estimate(self, experiment: Experiment) -> Estimate:
         """With `microbatches: auto`, at the number that the planner starts from, or else at the most."""
         counts = experiment.microbatch_counts
-        start = next((n for n in counts if n >= _PLANNER_STARTS * experiment.parallel.pipeline.chunks), counts[-1])
+        start = next(
+            (n for n in counts if n >= MICROBATCHES_FOR_A_CHUNK * experiment.parallel.pipeline.chunks), counts[-1]
+        )
         for count in dict.fromkeys([start, counts[-1]]):
             estimate = self._estimate(experiment.changed({"parallel.pipeline.microbatches": count}), len(counts) > 1)
             if estimate.device.fits:
@@ -90,7 +92,7 @@ class Estimator:
         base, costs = _CONTEXT if room.gpu else process, []
         if self.runs:
             like = self._likeness(rehearser, room.gpu, samples)
-            cuts = rehearser.plan(samples, max(_PLANNER_FILLS * (room.share - base), 1), like)
+            cuts = rehearser.plan(samples, max(USABLE_MEMORY * (room.share - base), 1), like)
             costs = rehearser.run(cuts, samples, like=like)
         else:
             cuts = rehearser.division.unmeasured_cuts()

@@ -27,8 +27,8 @@ from hpcpar.training.surveying import Surveyor
 
 _NOISE = 0.1  # ranks whose speeds differ by less count as equal, and the ranks are not reordered to gain less
 _JITTER = 0.005  # seconds; nor are they if that part of a chunk's time is too short to be measured
-_USABLE_MEMORY = 0.9  # the rest is for workspaces and fragmentation
-_MICROBATCHES_FOR_A_CHUNK = 4  # where `auto` starts: a fifth of the time is then spent filling and draining
+USABLE_MEMORY = 0.9  # the rest is for workspaces and fragmentation
+MICROBATCHES_FOR_A_CHUNK = 4  # where `auto` starts: a fifth of the time is then spent filling and draining
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ def make_plan(
         chosen = experiment.changed({"parallel.pipeline.microbatches": count})
         return world.tell(choose(chosen, division, profile, measured, latency) if world.rank == 0 else None)
 
-    return replace(_best_count(counts, _MICROBATCHES_FOR_A_CHUNK * pipeline.chunks, plan_for), made_for=made_for)
+    return replace(_best_count(counts, MICROBATCHES_FOR_A_CHUNK * pipeline.chunks, plan_for), made_for=made_for)
 
 
 def candidate_cuts(experiment: Experiment, division: Division) -> list[str]:
@@ -149,7 +149,7 @@ def _measure_hardware(experiment: Experiment, division: Division, world: World) 
     layout, given = division.layout, experiment.parallel.pipeline.bandwidth
     seats, replica = layout.replica_size, world.group(layout.replica_ranks(layout.role(world.rank).replica))
     rates, latency = measure_links(replica, world.device) if given is None else ([0.0] * seats, 0.0)
-    worst = _least_by_seat([*rates, latency, _USABLE_MEMORY * free_memory(world)], world, seats)
+    worst = _least_by_seat([*rates, latency, USABLE_MEMORY * free_memory(world)], world, seats)
     bandwidth = worst[:, :seats] if given is None else np.array(given) * 1e9
     bandwidth = np.minimum(bandwidth, bandwidth.T)  # activations go one way and gradients the other
     np.fill_diagonal(bandwidth, np.inf)

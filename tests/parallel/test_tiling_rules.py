@@ -396,7 +396,7 @@ def _count_exchanges(world, fuse):
     torch.manual_seed(0)
     stack = nn.Sequential(*(layer for _ in range(6) for layer in (nn.Conv2d(16, 16, 3, padding=1), nn.ReLU())))
     count, start = [0], world.everyone.exchanging
-    world.everyone.exchanging = lambda *args: count.append(count.pop() + 1) or start(*args)
+    world.everyone.exchanging = lambda *args: count.append(count.pop() + any(args)) or start(*args)
     image = torch.randn(1, 16, 32, 32, requires_grad=True)
     stack(scatter(image, tiling_of(world, (2, 2), fuse))).local.sum().backward()
     return count[0]
