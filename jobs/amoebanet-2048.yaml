@@ -1,4 +1,4 @@
-# MPI4DL's standard benchmark at 2048 pixels: four tiles feed one rank, in micro-batches of one image.
+# MPI4DL's standard benchmark at 2048 pixels. Four tiles feed one rank, in micro-batches of one image.
 name: amoebanet-2048
 model: {name: amoebanet_d, args: {layers: 18, filters: 416}}
 data: {name: synthetic, size: 2048, limit: 200, eval_limit: 8}

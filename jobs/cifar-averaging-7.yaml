@@ -1,5 +1,5 @@
-# The same recipe on seven workers, each of which takes a seventh of the steps. Averaging more often, with momentum on
-# the averages, makes up for that.
+# The recipe of cifar-averaging on seven workers. Each takes a seventh of the steps; averaging more often, with momentum
+# on the averages, makes up for that.
 name: cifar-averaging-7
 model: {name: lenet}
 data: {name: cifar10, normalize: {mean: 0.5, std: 0.5}}

@@ -1,4 +1,4 @@
-# The published recipe for parameter averaging: LeNet on CIFAR-10, two workers of 16 samples, averaged after each epoch.
+# The published recipe for parameter averaging, with LeNet on CIFAR-10. Two workers of 16 samples average each epoch.
 # Its random stalls are `faults: {stalls: {probability: 0.1, seconds: 5}}`.
 name: cifar-averaging
 model: {name: lenet}

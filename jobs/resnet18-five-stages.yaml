@@ -1,4 +1,4 @@
-# ResNet-18 on 1,000 images of CIFAR-10, with the stem and each of its four groups of blocks on a rank of its own.
+# ResNet-18 on 1,000 images of CIFAR-10, in five stages. The stem and each group of blocks has a rank of its own.
 name: resnet18-five-stages
 model: {name: resnet18}
 data: {name: cifar10, limit: 1000}

@@ -1,4 +1,5 @@
-# An unmodified ResNet-18 on 5 ranks: four tiles share its first layers, and feed one rank that holds the rest.
+# An unmodified ResNet-18 in tiles and stages, on 5 ranks. Four tiles share its first layers, and feed one rank that
+# holds the rest.
 name: spatial-pipeline
 model: {name: resnet18}
 data: {name: synthetic, size: 64, limit: 192}

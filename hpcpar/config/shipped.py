@@ -1,4 +1,4 @@
-"""The folders that ship with hpcpar: `jobs`, `site-configs` and `templates`."""
+"""The folders that ship with hpcpar: `jobs`, `schemas`, `site-configs` and `templates`."""
 
 from pathlib import Path
 
