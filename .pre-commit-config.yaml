@@ -1,4 +1,4 @@
-# What `make lint` runs, with the tools that `make install` put in .venv, so that no hook downloads anything.
+# The linters of .ci/run, as `make install` put them in .venv, so that no hook downloads anything.
 repos:
   - repo: local
     hooks:
