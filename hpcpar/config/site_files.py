@@ -13,6 +13,7 @@ from typing import Any
 from hpcpar.config.errors import InputError, suggest
 from hpcpar.config.reader import Document, read_document
 from hpcpar.config.shipped import shipped
+from hpcpar.config.values import is_line
 
 INHERITED = "..."  # in a list, stands for the items of the layers below
 _MERGED = ("env", "node_env")
@@ -67,7 +68,7 @@ class SiteFile:
             for name, keys in targets.items():
                 if keys and not isinstance(keys, dict):
                     raise InputError("Expected a section of `key: value` lines.", f"targets.{name}")
-                if ":" in name or not name.strip() or not name.isprintable():
+                if ":" in name or not is_line(name):
                     raise InputError("A target's name is one line without a colon.", f"targets.{name}")
                 for key in {"extends", "targets"}.intersection(keys or ()):
                     raise InputError("This belongs at the top of the file.", f"targets.{name}.{key}")

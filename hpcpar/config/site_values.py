@@ -38,6 +38,18 @@ def _command(text: str) -> str:
     return text
 
 
+def _launcher(text: str) -> str:
+    """Those that hpcpar knows are built-in names, which any letter case may spell."""
+    name = text.strip().lower()
+    return name if name in ("srun", "local", "mpirun", "mpiexec") else text
+
+
+def _exported(text: str) -> str:
+    if re.search("[\0\r]", text):
+        raise ValueError("A batch script cannot hold a NUL or a carriage return. Remove it.")
+    return text
+
+
 def _option(name: str) -> str:
     if not re.fullmatch(r"--[a-z][a-z-]*", name):
         raise ValueError(f"{name!r} does not name a long option of sbatch. Write it as --mem, without a value.")
@@ -55,6 +67,8 @@ def _pattern(text: str) -> str:
         re.compile(text)
     except re.error as error:
         raise ValueError(f"This is not a regular expression: {error}. Write it as project_[0-9]+.") from None
+    except (OverflowError, RecursionError):
+        raise ValueError("This repeats too often or nests too deep. Write it as project_[0-9]+.") from None
     return text
 
 
@@ -80,6 +94,8 @@ def _by_nodes(value: Any) -> Any:
 
 
 Command = Annotated[Line, AfterValidator(_command)]
+Launcher = Annotated[Command, AfterValidator(_launcher)]
+Exported = Annotated[str, AfterValidator(_exported)]
 Expandable = Annotated[Line, AfterValidator(_expandable)]
 Variable = Annotated[str, AfterValidator(_variable)]
 Word = Annotated[str, AfterValidator(_word)]

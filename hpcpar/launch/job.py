@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from hpcpar import __version__
-from hpcpar.config.consistency import require_consistent
+from hpcpar.config.consistency import consistent_experiment
 from hpcpar.config.datasets import PUBLIC
-from hpcpar.config.errors import InputError, Problem
-from hpcpar.config.experiment import Experiment, experiment_in
+from hpcpar.config.errors import MOST_SHOWN, InputError, Problem
+from hpcpar.config.experiment import Experiment
 from hpcpar.config.placement import Placement, place
 from hpcpar.config.reader import Document, read_document
 from hpcpar.config.site import Site, default_site, read_site
@@ -49,18 +49,19 @@ class Job:
     ) -> list[Job]:
         """One job, or one for each point of a sweep. Without a site, the user's default."""
         points, cap = expand(read_document(path, overrides))
-        site, jobs, problems = site if isinstance(site, Site) else read_site(site, account), [], list[Problem]()
+        site, jobs, problems = site if isinstance(site, Site) else read_site(site, account), [], dict[Problem, None]()
         for point in points:
             try:
                 with point.document.locating():
-                    experiment = _with_data_of(site, experiment_in(point.document, path.parent), point.document)
-                    require_consistent(experiment)
+                    experiment = _with_data_of(site, consistent_experiment(point.document, path.parent), point.document)
                     place(experiment, site)
                 jobs.append(cls(experiment, site, point.document, point.values, cap))
             except InputError as error:
-                problems += error.problems
+                problems |= dict.fromkeys(error.problems)
+                if len(problems) > MOST_SHOWN:
+                    break
         if problems:
-            raise InputError.of(dict.fromkeys(problems))
+            raise InputError.of(problems)
         return jobs
 
     @classmethod

@@ -9,7 +9,7 @@ from jsonschema import Draft7Validator
 from hpcpar.config.experiment import Experiment
 from hpcpar.config.json_schema import schema_text
 from hpcpar.config.schema import dotted_keys, section_at
-from hpcpar.config.site import read_site
+from hpcpar.config.site import Site, read_site
 
 from support.commands import ROOT, hpcpar
 from support.reading import BASE, HEAD, read
@@ -79,12 +79,11 @@ def test_a_mistake_is_flagged(kind, text):
     assert len(complaints(kind, text)) == 1
 
 
-def test_every_key_of_an_experiment_has_a_description():
-    for key in dotted_keys(Experiment):
+@pytest.mark.parametrize(("kind", "file"), [("experiment", Experiment), ("site", Site)])
+def test_every_key_has_a_description(kind, file):
+    for key in dotted_keys(file):
         *parents, last = key.split(".")
-        section = Experiment
+        section = file
         for parent in parents:
             section = section_at(section, parent)
-        assert json.dumps(section.model_fields[last].description or key + "?") in json.dumps(
-            EDITORS["experiment"].schema
-        )
+        assert json.dumps(section.model_fields[last].description or key + "?") in json.dumps(EDITORS[kind].schema)

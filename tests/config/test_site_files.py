@@ -9,6 +9,7 @@ from hpcpar.config.errors import InputError
 from hpcpar.config.limits import charge, limit_problems, paid_gpus
 from hpcpar.config.placement import place
 from hpcpar.config.site import Site, default_site, read_site, read_stored_site
+from hpcpar.launch.job import Job
 
 from support.commands import ROOT
 from support.experiments import experiment
@@ -73,6 +74,9 @@ def test_a_stored_site_needs_no_other_file_and_takes_no_defaults(monkeypatch):
     assert read_stored_site(ROOT / "tests/stored/run-1/site.yaml").is_local
     with pytest.raises(InputError, match="runs_dir: The variable DISK is not set"):
         site.folder("runs")
+    monkeypatch.setenv("DISK", "")
+    with pytest.raises(InputError, match="runs_dir: The variable DISK is empty"):
+        site.folder("runs")
     monkeypatch.setenv("DISK", "/a b")
     assert (site.folder("runs"), site.folder("data")) == (Path("/a b/runs"), None)
 
@@ -93,6 +97,10 @@ def test_a_stored_site_needs_no_other_file_and_takes_no_defaults(monkeypatch):
         ("extends: lumi\nnode_env: {CXI_FORK_SAFE: 0}", "mine.yaml:2: node_env.CXI_FORK_SAFE: env sets"),
         ("template: nowhere.j2", "mine.yaml:1: template: Cannot read nowhere.j2"),
         ("account_pattern: '('", "not a regular expression"),
+        ("account_pattern: a{9999999999}", "mine.yaml:1: account_pattern: This repeats too often"),
+        pytest.param(f"account_pattern: {'(' * 2000}{')' * 2000}", "nests too deep", id="deep pattern"),
+        ('env: {A: "a\\0"}', "mine.yaml:1: env.A: A batch script cannot hold"),
+        ('env: {A: "a\\r\\nb"}', "mine.yaml:1: env.A: A batch script cannot hold"),
         ("warning_signal: KILL", "Choose from: usr2, usr1"),
         ('qos: "a\\necho"', "Expected one line"),
         ("gpu_type: a100,mps", "is not one name"),
@@ -105,6 +113,31 @@ def test_a_stored_site_needs_no_other_file_and_takes_no_defaults(monkeypatch):
 def test_a_bad_site_file_is_refused_at_its_line(text, message):
     with pytest.raises(InputError, match=re.escape(message)):
         site_of(text)
+
+
+def test_a_sites_mistakes_come_together_and_none_is_blamed_on_a_default():
+    text = "extend: lumi\nenv: {A: a}\nnode_env: {A: b}\ngpu_request: all\nomit_directives: --gpus-per-node\n"
+    with pytest.raises(InputError) as error:
+        site_of(text + "gpus_per_node: 4\ndirectives: --gpus-per-node=4")
+    assert [each.key for each in error.value.problems] == ["extend", "node_env.A", "gpu_request", "directives"]
+
+
+def test_known_launchers_take_any_letter_case_and_other_commands_keep_theirs():
+    written = ("SRUN", "Local", "MPIrun", "/opt/MPI/mpirun", "IBrun")
+    assert [site_of(f"launcher: {each}").launcher for each in written] == ["srun", "local", "mpirun", *written[3:]]
+
+
+def test_accounts_and_targets_may_have_joiners():
+    word = "\u0645\u06cc\u200c\u0631\u0648\u062f"
+    Path("mine.yaml").write_text(f"targets: {{{word}: {{}}}}", encoding="utf-8")
+    site = read_site("mine.yaml", word)
+    assert (site.target, site.account) == (word, word)
+
+
+def test_a_public_dataset_lies_in_the_sites_folder_unless_the_experiment_names_one(tmp_path):
+    Path("exp.yaml").write_text("name: a\nmodel: lenet\ndata: mnist\ntrain: {epochs: 1, batch_size: 4}")
+    jobs = [Job.read(Path("exp.yaml"), site_of("data_dir: /disk"), changes) for changes in ([], ["data.root=own"])]
+    assert [job.experiment.data.root for job in jobs] == [Path("/disk"), tmp_path.resolve() / "own"]
 
 
 def problems(site, ranks, time):

@@ -2,6 +2,8 @@
 
 import pytest
 
+from hpcpar.config.errors import MOST_SHOWN, InputError
+
 from support.reading import BASE, HEAD, jobs, read, refusal
 
 
@@ -77,6 +79,17 @@ def test_a_mistake_in_a_sweep_is_reported_once_at_its_line(sweep, start):
 
 def test_a_sweeps_mistakes_come_with_those_of_the_rest_of_the_file():
     assert len(refusal(BASE + "loss: nl\nsweep: {seed: 1, max_running: all}").splitlines()) == 3
+
+
+def test_a_sweep_is_read_only_until_it_has_more_mistakes_than_are_shown():
+    with pytest.raises(InputError) as error:
+        jobs(f"{BASE}sweep: {{seed: {[*range(-100, 0)]}}}")
+    assert len(error.value.problems) == MOST_SHOWN + 1
+
+
+def test_a_point_reports_its_wrong_values_with_the_mistakes_between_its_keys():
+    lines = refusal(BASE + "parallel: {replicas: 100}\nsweep: {seed: [-1]}").splitlines()
+    assert [line.split(": ")[1] for line in lines] == ["parallel.replicas", "seed"]
 
 
 def test_the_largest_sweep_is_read():
