@@ -72,6 +72,7 @@ class Run:
         allow: Sequence[str] = (),
         check: bool = True,
     ) -> None:
+        allow = [allow] if isinstance(allow, str) else allow
         changes = resumption.Changes(None if site is None else os.fspath(site), _assignments(overrides), account, allow)
         with closing(Display(sys.stdout)) as display:
             resumption.resume(self.path, changes, submission.Options(check=check), display)

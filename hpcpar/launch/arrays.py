@@ -9,9 +9,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from hpcpar.config.errors import InputError
+from hpcpar.launch import slurm
 from hpcpar.launch.job import Job
 from hpcpar.results.run_directory import RunDirectory
 from hpcpar.results.sweep_directory import SweepDirectory
+
+Points = Sequence[tuple[Job, RunDirectory]]
 
 _SINGLETON = "#SBATCH --dependency=singleton"  # it would run the points one at a time
 
@@ -24,8 +28,8 @@ class Array:
     follows: int | None  # the array that must end first, to keep the sweep within its cap
 
 
-def write_arrays(sweep: SweepDirectory, points: Sequence[tuple[Job, RunDirectory]], most_tasks: int) -> list[Array]:
-    """Slurm numbers an array's tasks below `most_tasks`."""
+def _grouped(sweep: SweepDirectory, points: Points, most_tasks: int) -> dict[tuple[str, int, int], Points]:
+    """By their script's head, their chain's length, and the point that is task 0."""
     groups: dict[tuple[str, int, int], list[tuple[Job, RunDirectory]]] = defaultdict(list)
     for job, run in points:
         # As if for the sweep's own folder and under one name, so that only what the points ask of Slurm differs.
@@ -33,6 +37,25 @@ def write_arrays(sweep: SweepDirectory, points: Sequence[tuple[Job, RunDirectory
         shebang, *lines = alike.script(RunDirectory(sweep.path)).splitlines()
         head = "\n".join([shebang, *(line for line in lines if line.startswith("#SBATCH") and line != _SINGLETON)])
         groups[head, job.submissions, int(run.path.name) // most_tasks * most_tasks].append((job, run))
+    return dict(groups)
+
+
+def require_allowed(sweep: SweepDirectory, points: Points) -> None:
+    """A cap below the number of arrays makes some of them wait for others."""
+    site, cap = points[0][0].site, sweep.max_running
+    if not cap or site.allows_chains or site.is_local:
+        return
+    if (count := len(_grouped(sweep, points, slurm.most_array_tasks()))) > cap:
+        raise InputError(
+            f"These points need {count} arrays, and on {site.label} none may wait for another. "
+            f"Let at least {count} run at once, or choose another target.",
+            "sweep.max_running",
+        )
+
+
+def write_arrays(sweep: SweepDirectory, points: Points, most_tasks: int) -> list[Array]:
+    """Slurm numbers an array's tasks below `most_tasks`."""
+    groups = _grouped(sweep, points, most_tasks)
     arrays, caps = [], share_cap(sweep.max_running, list(map(len, groups.values())))
     for ((head, _, first), members), (cap, follows) in zip(groups.items(), caps, strict=True):
         tasks = {int(run.path.name) - first: run for _, run in members}

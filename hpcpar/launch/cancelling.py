@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from hpcpar.config.errors import InputError
 from hpcpar.launch import queue, slurm
 from hpcpar.launch.ownership import local_owner, owning
-from hpcpar.launch.status import is_under_way, statuses
+from hpcpar.launch.status import NO_ANSWER, is_under_way, statuses
 from hpcpar.results.history import FINAL_STATES
 from hpcpar.results.recorder import Recorder
 from hpcpar.results.run_directory import RunDirectory
@@ -24,6 +24,8 @@ def cancel(runs: Sequence[RunDirectory], say: Callable[[str], None]) -> int:
     found = list(zip(runs, statuses(runs), strict=True))
     ids = [job_id for _, status in found for job_id in status.jobs]
     chosen = [(run, status) for run, status in found if status.state in ("pending", "running")]
+    if any(status.why == NO_ANSWER for _, status in found):  # their ids may be those of other jobs by now
+        raise InputError("Slurm does not answer, so nothing was cancelled. Try again on the cluster's login node.")
     for run, status in chosen:
         if status.state == "running" and not status.jobs and not local_owner(run):
             raise InputError("This runs on another machine or cluster. Cancel it there.", place=str(run.path))
@@ -36,7 +38,8 @@ def cancel(runs: Sequence[RunDirectory], say: Callable[[str], None]) -> int:
             _record(run)
     running = [run for run, status in chosen if status.state == "running"]
     for pid in filter(None, map(local_owner, running)):
-        os.kill(pid, signal.SIGTERM)
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGTERM)
     if running:
         say("Waiting for the ranks to save and end.")
     deadline, pause = time.monotonic() + _PATIENCE, 0.5

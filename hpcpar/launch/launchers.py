@@ -19,6 +19,8 @@ from hpcpar.launch.containers import rank_command
 
 # Whoever started us may have been a rank, and these would tell every one of ours that it is that rank.
 _INHERITED_RANK = ("HPCPAR_RANK", "OMPI_COMM_WORLD_", "MV2_COMM_WORLD_", "MPI_LOCAL", "PMI_", "PALS_")
+# Inside a job, Slurm 23.11 and later tell MPICH and Intel MPI to start their ranks through srun.
+_OF_THE_JOB = ("SLURM_", "HYDRA_BOOTSTRAP", "HYDRA_LAUNCHER_EXTRA_ARGS", "I_MPI_HYDRA_BOOTSTRAP")
 
 
 class Ranks:
@@ -140,11 +142,16 @@ def _mpirun(program: str, placement: Placement) -> list[str]:
 
 
 def _environment(site: Site, placement: Placement) -> dict[str, str]:
-    hidden = (*_INHERITED_RANK, "SLURM_") if site.is_local else _INHERITED_RANK
-    environment = {name: value for name, value in os.environ.items() if not name.startswith(hidden)}
+    hidden = (*_INHERITED_RANK, *_OF_THE_JOB) if site.is_local else _INHERITED_RANK
+    meant = () if site.is_local else {*site.env, *site.node_env}  # Cray's PMI and PALS have settings of such names
+    environment = {name: value for name, value in os.environ.items() if name in meant or not name.startswith(hidden)}
     if site.is_local:
         environment.update(site.env)
         environment.setdefault("OMPI_MCA_mpi_yield_when_idle", "1")  # there may be more ranks than cores
+    if site.uses_mpirun:  # its srun gives up if this differs from SLURM_CPUS_PER_TASK, as it does when --mem adds cores
+        environment.pop("SLURM_TRES_PER_TASK", None)
+    if site.offline:
+        environment.setdefault("HF_HUB_OFFLINE", "1")  # or each file in its cache is first asked for, until a timeout
     if placement.nodes == 1:
         environment.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     return environment

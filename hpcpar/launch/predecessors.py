@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from hpcpar.config.errors import InputError
+from hpcpar.config.site import Site
 from hpcpar.launch.job import Job
 from hpcpar.launch.status import statuses
 from hpcpar.results.history import History
@@ -16,15 +17,18 @@ from hpcpar.results.summary import read_summary
 
 
 class Predecessors:
-    def __init__(self, paths: Sequence[Path], local: bool) -> None:
+    def __init__(self, paths: Sequence[Path], site: Site) -> None:
         found = statuses([run for path in paths for run in RunDirectory.find(path)])
         self._unfinished = [status for status in found if status.state != "completed"]
         for status in self._unfinished:
             if not status.jobs or status.state not in ("pending", "running"):
                 message = f"This run is {status.state}, and no job will complete it. Resume it first."
                 raise InputError(message, place=f"--after {status.path}")
-            if local:
+            if site.is_local:
                 raise InputError("A local run cannot wait in a queue. Leave out --local.", place="--after")
+            if not site.allows_chains:
+                message = f"On {site.label}, no job may wait for another. Submit this when that run has completed."
+                raise InputError(message, place=f"--after {status.path}")
 
     @property
     def dependencies(self) -> list[str]:

@@ -64,10 +64,11 @@ def _listed(job_ids: Iterable[str]) -> list[str]:
 
 
 def _tasks(job_id: str) -> Iterator[str]:
-    """Tasks that never started may share a line, as in `12_[0-3,7%2]`."""
-    if not (found := re.fullmatch(r"(\d+)_\[([\d,-]+)(%\d+)?\]", job_id)):
+    """Tasks that never started may share a line, as in `12_[0-3,7%2]`, or `12_[0-60:2]` for every second."""
+    if not (found := re.fullmatch(r"(\d+)_\[([\d,:-]+)(%\d+)?\]", job_id)):
         yield job_id
         return
     for span in found[2].split(","):
-        first, _, last = span.partition("-")
-        yield from (f"{found[1]}_{task}" for task in range(int(first), int(last or first) + 1))
+        bounds, _, step = span.partition(":")
+        first, _, last = bounds.partition("-")
+        yield from (f"{found[1]}_{task}" for task in range(int(first), int(last or first) + 1, int(step or 1)))

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import shlex
-from collections.abc import Callable, Sequence
+import signal
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from hpcpar.config.errors import InputError
@@ -76,14 +79,33 @@ def _chain(
     job_ids: list[str] = []
     for _ in range(job.submissions):
         try:
-            job_ids.append(slurm.submit(script, job.site, after(job_ids)))
+            with _interrupt_put_off():
+                job_ids.append(slurm.submit(script, job.site, after(job_ids)))
+                note(job_ids)
         except InputError as error:
             if not job_ids:
                 raise
             say(f"The chain ends after {len(job_ids)} of {job.submissions} jobs. {error}")
             break
-        note(job_ids)
     return job_ids
+
+
+@contextlib.contextmanager
+def _interrupt_put_off() -> Iterator[None]:
+    """A job that Slurm took and no run has noted could not be cancelled, and `resume` would queue it again."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    caught: list[int] = []
+    handler = signal.signal(signal.SIGINT, lambda number, _: caught.append(number))
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})  # for sbatch, which inherits it
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        signal.signal(signal.SIGINT, handler)
+    if caught:
+        signal.raise_signal(signal.SIGINT)
 
 
 def _note(run: RunDirectory, job_ids: list[str]) -> None:

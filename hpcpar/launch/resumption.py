@@ -17,6 +17,7 @@ from hpcpar.config.experiment import read_experiment
 from hpcpar.config.saved_code import changed_files
 from hpcpar.config.site import read_site, read_stored_site
 from hpcpar.launch import dry_run, slurm, submission
+from hpcpar.launch.arrays import require_allowed
 from hpcpar.launch.job import Job
 from hpcpar.launch.ownership import owning
 from hpcpar.launch.predecessors import Predecessors
@@ -42,7 +43,7 @@ class Changes:
 
 
 def resume(path: Path, changes: Changes, options: Options, display: Display, rehearse: bool = False) -> Outcome:
-    sweep = SweepDirectory(path) if SweepDirectory(path).manifest.exists() else None
+    sweep = SweepDirectory(path) if os.path.exists(SweepDirectory(path).manifest) else None
     runs = RunDirectory.find(path) if sweep else [RunDirectory.open(path)]
     chosen = _unfinished(runs, sweep, changes, options.out is not None or rehearse, display)
     if not chosen:
@@ -50,7 +51,9 @@ def resume(path: Path, changes: Changes, options: Options, display: Display, reh
     if rehearse:
         return Outcome(path, dry_run.rehearse(chosen[0].job_to_check, options.out or path, options.check, display))
     RunDirectory.require_free(options.out)
-    after = Predecessors(options.after, chosen[0].job.site.is_local)
+    after = Predecessors(options.after, chosen[0].job.site)
+    if sweep:
+        require_allowed(sweep, [(each.job, each.run) for each in chosen])
     for code in dict.fromkeys(each.code for each in chosen):
         jobs = [after.as_checkable(each.job_to_check) for each in chosen if each.code == code]
         submission.get_ready(jobs, options.check, display, code)
@@ -189,14 +192,20 @@ def _still_queued(path: Path) -> InputError:
 def _copy(chosen: list[Resumption], sweep: SweepDirectory | None, out: Path) -> SweepDirectory | None:
     """From here on, each of them stands for its copy."""
     first = chosen[0].run
+    if RunDirectory(out).path.is_relative_to(source := (sweep or first).path):
+        raise InputError("A copy cannot lie inside its original. Name another folder.", place=f"--out {out}")
     skipped = shutil.ignore_patterns(first.owners.name, first.job_id.name)
     with contextlib.ExitStack() as stack:
         for each in chosen:
-            stack.enter_context(owning(each.run))  # so that it does not change under the copying
-        source, target = (sweep or first).path, reserve("", out)
-        shutil.copytree(source, target, symlinks=True, ignore=skipped, dirs_exist_ok=True)
-        if not sweep and (shared := first.saved_code()) and shared != first.code:
-            shutil.copytree(shared, RunDirectory(target).code)
+            stack.enter_context(owning(each.run, submitting=True))  # a job that starts waits for the copying
+        target = reserve("", out)
+        try:
+            shutil.copytree(source, target, symlinks=True, ignore=skipped, dirs_exist_ok=True)
+            if not sweep and (shared := first.saved_code()) and shared != first.code:
+                shutil.copytree(shared, RunDirectory(target).code)
+        except OSError as error:
+            shutil.rmtree(target, ignore_errors=True)
+            raise InputError(f"Cannot copy the run: {str(error)[:300]}. Make room.", place=f"--out {out}") from None
     for each in chosen:
         each.run = RunDirectory(target / each.run.path.relative_to(source))
     return sweep and SweepDirectory(target)

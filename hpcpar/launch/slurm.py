@@ -33,6 +33,7 @@ ENDED = {
 }
 _FILTERS = ("SQUEUE_", "SACCT_", "SCANCEL_", "SLURM_TIME_")  # variables that would change an answer
 _DEFAULTS = ("account", "partition", "qos", "reservation")  # options that users set once, in their shell
+_REPLY_LOST = re.compile(r"timed out|Zero Bytes|Unexpected message|receive failure|Connection reset|unknown reason")
 _OF_THIS_JOB = (
     *("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "TMPDIR"),
     *("PMI_", "PMIX_", "OMPI_COMM_WORLD_", "OMPI_MCA_orte_", "OMPI_MCA_ess", "HYDI_", "HPCPAR_RANK", "HPCPAR_CODE"),
@@ -59,11 +60,19 @@ def submit(file: Path, site: Site, after: Sequence[str] = ()) -> str:
             return script
 
         def _make_submission_command(self, submission_file_path: Path) -> list[str]:
-            return ["sbatch", *options, str(file)]
+            return ["sbatch", "--parsable", *options, str(file)]
+
+        @staticmethod
+        def _get_job_id_from_submission_command(string: bytes | str) -> str:
+            """Some centres print a banner first, which may mention other jobs."""
+            text = os.fsdecode(string)
+            if ids := re.findall(r"^(?:Submitted batch job )?(\d+)(?:;\S+| on cluster \S+)?\s*$", text, re.MULTILINE):
+                return str(ids[-1])
+            raise InputError(f"sbatch named no job: {text!r}. Look in squeue before you submit again.", place=str(file))
 
     # `clean_env` hides the job that we may be inside of, and the SBATCH_ variables that would override the script.
     # It also hides how to reach Slurm, and defaults that the script leaves open.
-    needed = ["SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT"]
+    needed = ["SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_CLUSTERS"]
     needed += [f"SBATCH_{option.upper()}" for option in _DEFAULTS if f"#SBATCH --{option}=" not in script]
     kept = {name: os.environ[name] for name in needed if name in os.environ}
     hidden = [name for name in os.environ if name.startswith(_OF_THIS_JOB) and current_job()]
@@ -76,7 +85,7 @@ def submit(file: Path, site: Site, after: Sequence[str] = ()) -> str:
             os.environ.update(kept)
             job_id = ScriptExecutor(folder)._submit_command("").job_id
     except submitit.core.utils.FailedJobError as error:
-        if "timed out" in str(error):  # Slurm may have taken the job all the same, and the job needs its directory
+        if _REPLY_LOST.search(str(error)):  # Slurm may have taken the job all the same, and the job needs its directory
             raise InputError(f"{error}\nLook in squeue before you submit again.", place=str(file)) from None
         advice = "Check the site file and the experiment's resources; --dry-run shows the script."
         raise RefusedError(f"Slurm refused the job:\n{error}\n{advice}", place=f"site {site.name}") from None
@@ -164,6 +173,7 @@ def requeue(job_id: str) -> str | None:
 
 def ask(*command: str, timeout: float = 60) -> subprocess.CompletedProcess[str] | None:
     environment = {name: value for name, value in os.environ.items() if not name.startswith(_FILTERS)}
+    environment["SLURM_BITSTR_LEN"] = "0"  # or a list of an array's tasks is cut off at 64 characters
     try:
         return subprocess.run(
             command, capture_output=True, text=True, errors="replace", timeout=timeout, env=environment

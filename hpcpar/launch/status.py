@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import re
+import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,10 +14,14 @@ from hpcpar.launch import queue
 from hpcpar.launch.ownership import is_alive_elsewhere, local_owner
 from hpcpar.launch.queue import Entry
 from hpcpar.results.history import FINAL_STATES
-from hpcpar.results.run_directory import RunDirectory, slug, tail
+from hpcpar.results.run_directory import SWEEP, RunDirectory, slug, tail
 from hpcpar.results.summary import Summary, read_summary
 
-_WAITING = ("PENDING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD", "SPECIAL_EXIT", "SUSPENDED")
+_WAITING = (
+    *("PENDING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "EXPEDITING"),
+    *("RESV_DEL_HOLD", "SPECIAL_EXIT", "SUSPENDED", "STOPPED"),
+)
+NO_ANSWER = "Slurm does not answer, so this is the last that the run recorded."
 _REASONS = {  # by a pattern for Slurm's word
     "Priority": "Other jobs come first",
     "Resources": "It waits for free nodes",
@@ -79,25 +85,34 @@ def is_under_way(status: Status) -> bool:
 
 
 def _job_ids(run: RunDirectory, summary: Summary) -> list[str]:
-    if summary["path"] != str(run.path) and Path(summary["path"]).exists():
-        return []  # this is a copy, and the jobs are the original's
-    return run.job_ids() or [summary["last_job"]] * bool(summary["last_job"] and summary["state"] != "pending")
+    if summary["path"] != str(run.path) and (os.path.exists(summary["path"]) or not shutil.which("squeue")):
+        return []  # this is a copy, here or away from the cluster, and the jobs are the original's
+    ids, last, state = run.job_ids(), summary["last_job"], summary["state"]
+    by_hand = last and last not in ids and (state == "running" or not (ids or state == "pending"))
+    return [*ids, last] if by_hand else ids
+
+
+def _is_ours(entry: Entry, summary: Summary) -> bool:
+    """Clusters that share a disk use the same ids, and a run's name may be part of any job's."""
+    name, _, script = entry.identity.partition("|")
+    if script.startswith("/"):
+        folder, own = RunDirectory(Path(script).parent), Path(summary["path"])
+        if folder.path == own or (folder.path == own.parent and Path(script).match("array-*.sbatch")):
+            return True
+        if os.path.exists(folder.version) or os.path.exists(folder.path / SWEEP):
+            return False
+    return re.fullmatch(rf"{re.escape(slug(summary['name']))}(-[0-9a-f]{{8}})?", name) is not None
 
 
 def _status(run: RunDirectory, summary: Summary, ids: list[str], entries: dict[str, Entry] | None) -> Status:
-    marks = slug(summary["name"]), str(Path(summary["path"]).parent)
-    found = {
-        job_id: entry
-        for job_id in ids
-        if (entry := (entries or {}).get(job_id)) and any(mark in entry.identity for mark in marks)
-    }
+    found = {job_id: entry for job_id in ids if (entry := (entries or {}).get(job_id)) and _is_ours(entry, summary)}
     live = {job_id: entry for job_id, entry in found.items() if entry.is_live}
     current = next(iter(live.values()), Entry(""))
     state, why = summary["state"], _gist(summary["error"])
     if state in FINAL_STATES:
         pass
     elif entries is None and ids:
-        live, why = dict.fromkeys(ids, current), "Slurm does not answer, so this is the last that the run recorded."
+        live, why = dict.fromkeys(ids, current), NO_ANSWER
     elif live:
         state, why = _while_queued(current, state, why)
     elif state == "running" and (local_owner(run) or is_alive_elsewhere(run)):

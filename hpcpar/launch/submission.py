@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import shlex
 import shutil
 import sys
@@ -15,7 +16,7 @@ from hpcpar.config.consistency import idle_settings
 from hpcpar.config.errors import InputError
 from hpcpar.config.limits import limit_problems
 from hpcpar.launch import preflight, queueing, slurm
-from hpcpar.launch.arrays import write_arrays
+from hpcpar.launch.arrays import Points, require_allowed, write_arrays
 from hpcpar.launch.downloads import fetch_missing
 from hpcpar.launch.job import Job, slurm_is_here
 from hpcpar.launch.launchers import find_mpirun
@@ -31,8 +32,6 @@ from hpcpar.results.recorder import Recorder
 from hpcpar.results.run_directory import RunDirectory
 from hpcpar.results.summary import read_summary
 from hpcpar.results.sweep_directory import SweepDirectory
-
-Points = Sequence[tuple[Job, RunDirectory]]
 
 
 @dataclass(frozen=True)
@@ -59,16 +58,14 @@ class Submitted(NamedTuple):
 def submit(jobs: Sequence[Job], options: Options, display: Display) -> Outcome:
     """Queue a job or a sweep, or run it here if its site is this machine."""
     RunDirectory.require_free(options.out)
-    after = Predecessors(options.after, jobs[0].site.is_local)
+    after = Predecessors(options.after, jobs[0].site)
     get_ready(list(map(after.as_checkable, jobs)), options.check, display)
-    existed = options.out is not None and RunDirectory(options.out).path.exists()
+    existed = _exists(options.out)
     points, sweep = _prepare(jobs, options.out, after.attribute, display)
     try:
         submitted = queue(points, sweep, after.dependencies, display)
     except slurm.RefusedError:  # undone, so that the same command can be tried again
-        shutil.rmtree(folder := (sweep or points[0][1]).path)
-        if existed:
-            folder.mkdir()
+        _undo((sweep or points[0][1]).path, existed)
         raise
     return see_to(submitted, options.wait, display)
 
@@ -84,6 +81,7 @@ def render(jobs: Sequence[Job], out: Path | None, display: Display) -> str:
     )
     for problem in dict.fromkeys(found):
         display.say(f"Warning: {problem}")
+    _warn_of_site(jobs, False, display)
     points, sweep = _prepare(jobs, out, "[]", display)
     if sweep:
         arrays = write_arrays(sweep, points, slurm.most_array_tasks())
@@ -105,6 +103,7 @@ def get_ready(jobs: Sequence[Job], check: bool, display: Display, code: Path | N
     _fetch(jobs, display)
     for warning in preflight.require_sound(jobs, display.say, code) if check else ():
         display.say(f"Warning: {warning}")
+    _warn_of_site(jobs, check, display)
 
 
 def take_snapshot(jobs: Sequence[Job], display: Display) -> Snapshot:
@@ -120,12 +119,16 @@ def queue(points: Points, sweep: SweepDirectory | None, after: list[str], displa
     job, run = points[0]
     submitted = Submitted(points, sweep, [], Journal(run.journal), History())
     submitted.history.apply(submitted.journal.read_new())
-    if job.site.is_local:
-        display.say(f"Running {job.experiment.name} on this machine.")
-    elif sweep:
-        queueing.queue_arrays(write_arrays(sweep, points, slurm.most_array_tasks()), after, display.say)
-    else:
-        submitted.job_ids.extend(queueing.queue_run(job, run, after, display.say))
+    try:
+        if job.site.is_local:
+            display.say(f"Running {job.experiment.name} on this machine.")
+        elif sweep:
+            queueing.queue_arrays(write_arrays(sweep, points, slurm.most_array_tasks()), after, display.say)
+        else:
+            submitted.job_ids.extend(queueing.queue_run(job, run, after, display.say))
+    except KeyboardInterrupt:
+        display.say(f"What Slurm has taken stays queued. See: hpcpar status {shlex.quote(str((sweep or run).path))}")
+        raise
     display.say(f"{'Sweep' if sweep else 'Run'} directory: {(sweep or run).path}")
     return submitted
 
@@ -158,10 +161,35 @@ def _fetch(jobs: Sequence[Job], display: Display) -> None:
             fetch_missing(job.experiment.data, display.say)
 
 
+def _warn_of_site(jobs: Sequence[Job], checked: bool, display: Display) -> None:
+    site = jobs[0].site
+    if site.offline and not checked and any(job.experiment.model.args.get("weights") for job in jobs):
+        display.say(
+            f"Warning: model.args.weights: The nodes of {site.label} cannot download, and only the check fetches "
+            "pretrained weights. Unless they are in your cache, run hpcpar check before the job starts."
+        )
+    for option, _, cluster in (directive.partition("=") for directive in site.directives):
+        if option in ("--clusters", "--cluster") and cluster != os.environ.get("SLURM_CLUSTERS"):
+            display.say(
+                f"Warning: This goes to the cluster {cluster}, where status, cancel and resume find it only after: "
+                f"export SLURM_CLUSTERS={shlex.quote(cluster)}"
+            )
+
+
+def _exists(out: Path | None) -> bool:
+    return out is not None and os.path.exists(RunDirectory(out).path)
+
+
+def _undo(folder: Path, existed: bool) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    if existed:
+        folder.mkdir(exist_ok=True)
+
+
 def _prepare(
     jobs: Sequence[Job], out: Path | None, after: str, display: Display
 ) -> tuple[Points, SweepDirectory | None]:
-    first, sweep = jobs[0], None
+    first, sweep, existed = jobs[0], None, _exists(out)
     groups = {job.experiment.workdir: list[Job]() for job in jobs}
     for job in jobs:
         groups[job.experiment.workdir].append(job)
@@ -170,18 +198,25 @@ def _prepare(
     name, runs = first.experiment.name, first.runs_folder(out)
     if first.point:
         sweep = SweepDirectory.create(name, out, runs, [job.point for job in jobs], first.max_running)
-    if shared := sweep is not None and len(groups) == 1:
-        snapshots[first.experiment.workdir].save(sweep.code)
-    points = []
-    for number, job in enumerate(jobs):
-        run = RunDirectory.create(name, sweep.point(number, len(jobs)) if sweep else out, runs)
-        if not shared:
-            snapshots[job.experiment.workdir].save(run.code)
-        (recorder := Recorder(run)).describe(
-            **origins[job.experiment.workdir], point=json.dumps(job.point), after=after
-        )
-        job.write(run, recorder)
-        points.append((job, run))
+    points: list[tuple[Job, RunDirectory]] = []
+    try:
+        if shared := sweep is not None and len(groups) == 1:
+            snapshots[first.experiment.workdir].save(sweep.code)
+        for number, job in enumerate(jobs):
+            run = RunDirectory.create(name, sweep.point(number, len(jobs)) if sweep else out, runs)
+            points.append((job, run))
+            if not shared:
+                snapshots[job.experiment.workdir].save(run.code)
+            recorder = Recorder(run)
+            recorder.describe(**origins[job.experiment.workdir], point=json.dumps(job.point), after=after)
+            job.write(run, recorder)
+        if sweep:
+            with first.document.locating():
+                require_allowed(sweep, points)
+    except BaseException:  # Ctrl-C too: what there is of a sweep would pass for all of it
+        if sweep or points:
+            _undo((sweep or points[0][1]).path, existed)
+        raise
     return points, sweep
 
 

@@ -58,9 +58,12 @@ def wait_for(run: RunDirectory, job_ids: list[str], display: Display, journal: J
 
 def wait_for_all(runs: Sequence[RunDirectory], say: Callable[[str], None]) -> list[Status]:
     shown, ended_before = dict.fromkeys(runs, "pending"), False
+    seen: set[RunDirectory] = set()
     for _ in filter(None, polling(_READ_EVERY)):
         found = statuses(runs)
         for run, status in zip(runs, found, strict=True):
+            if status.jobs:
+                seen.add(run)
             if shown[run] != status.state:
                 shown[run] = status.state
                 say(f"{run.path.name}: {status.state}. {status.why}".rstrip())
@@ -68,7 +71,8 @@ def wait_for_all(runs: Sequence[RunDirectory], say: Callable[[str], None]) -> li
             break
         ended_before = ended
     for run, status in zip(runs, found, strict=True):
-        if status.state not in ("completed", "pending"):
+        # A job that squeue has never shown may be queued on another cluster, and would not start once this is recorded.
+        if status.state not in ("completed", "pending") and (status.state != "cancelled" or run in seen):
             _settle(run, status)
     return found
 

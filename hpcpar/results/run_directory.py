@@ -97,8 +97,9 @@ class RunDirectory:
     def find(cls, path: Path) -> list[RunDirectory]:
         """The run at `path`; or the points of a sweep; or all the runs and points in a folder such as `runs`."""
         path = Path(os.path.expanduser(path))
-        found = [path / "format_version"] if (path / "format_version").exists() else []
-        found = found or sorted([*path.glob("*/format_version"), *path.glob("*/[0-9]*/format_version")])
+        found = [path / "format_version"] if os.path.exists(path / "format_version") else []
+        with contextlib.suppress(OSError):  # `open` explains those
+            found = found or sorted([*path.glob("*/format_version"), *path.glob("*/[0-9]*/format_version")])
         return [cls.open(version.parent) for version in found] or [cls.open(path)]
 
     def saved_code(self) -> Path | None:

@@ -27,7 +27,7 @@ class Channel:
         except OSError as error:
             raise RunError(
                 f"Rank {rank} on {socket.gethostname()} cannot reach the job's first node at {address[0]}: {error}. "
-                "In the site's setup lines, export MASTER_ADDR as an address of that node that the others can reach."
+                "In the site file, set master_address to a name or address of that node that the others can reach."
             ) from None
         self._socket.settimeout(None)
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

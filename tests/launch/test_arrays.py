@@ -11,7 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import hpcpar
+from hpcpar.config.site import Site
 from hpcpar.launch.arrays import ranges, share_cap
+from hpcpar.launch.job import Job
+from hpcpar.launch.launchers import Ranks
 from hpcpar.launch.queue import _tasks
 from hpcpar.results.recorder import Recorder
 from hpcpar.results.run_directory import RunDirectory
@@ -174,3 +177,84 @@ def test_without_accounts_a_forgotten_job_is_not_shown_as_running(cluster, site,
     assert states("run") == ["interrupted"]
     assert "Slurm no longer knows job 999999" in invoke("status", "run")
     assert "There is no such rank" in invoke("logs", "run", "--rank", 1, status=2)
+
+
+def test_tasks_at_even_distances_are_read_as_slurm_writes_them(cluster):
+    array = slurm("sbatch", "--parsable", "--hold", f"--array={ranges(range(0, 60, 2))}", "--wrap=true")
+    assert list(_tasks(slurm("squeue", "-h", "-j", array, "-o", "%i"))) == [f"{array}_{n}" for n in range(0, 60, 2)]
+
+
+def test_a_job_that_only_has_the_id_of_ours_is_not_cancelled(cluster, site, tmp_path):
+    submit(site(**HELD), "runs/sibling", name="net")
+    stranger = slurm("sbatch", "--parsable", "--hold", "--job-name=resnet", "--wrap=true")
+    invoke("render", write(tmp_path, {"name": "net"}), "--site", site(), "--out", "runs/elsewhere")
+    ids = [job_of(tmp_path / "runs/sibling"), stranger]
+    (tmp_path / "runs/elsewhere/job.id").write_text("\n".join(ids))
+    invoke("cancel", "runs/elsewhere")
+    assert slurm("squeue", "-h", "-j", ",".join(ids), "-o", "%T").split() == ["PENDING"] * 2
+
+
+def test_a_job_that_was_submitted_again_by_hand_is_found(cluster, site, tmp_path):
+    submit(site(**HELD), "run")
+    slurm("scancel", job_of(tmp_path / "run"))
+    Recorder(RunDirectory(tmp_path / "run")).start_attempt(again := slurm("sbatch", "--parsable", "run/job.sbatch"), 1)
+    assert hpcpar.Run("run").status().jobs == [again]
+
+
+def test_a_run_that_was_taken_away_from_the_cluster_is_not_thought_to_be_queued(cluster, site, tmp_path, monkeypatch):
+    submit(site(**HELD), "run")
+    Recorder(RunDirectory(tmp_path / "run")).start_attempt(job_of(tmp_path / "run"), 1)
+    with monkeypatch.context() as patch:
+        patch.setenv("PATH", str(tmp_path))
+        assert "nothing was cancelled" in invoke("cancel", "run", status=2)
+        status = hpcpar.Run(shutil.move("run", "laptop")).status()
+    assert (status.state, status.jobs) == ("interrupted", [])
+
+
+def test_ctrl_c_while_slurm_takes_a_job_does_not_lose_it(cluster, site, tmp_path, monkeypatch):
+    lines = ["echo 'Your last job 1 was fine'", f'{shutil.which("sbatch")} "$@"', "kill -INT $PPID"]
+    (tmp_path / "sbatch").write_text("\n".join(["#!/bin/sh", *lines]))
+    (tmp_path / "sbatch").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    with pytest.raises(KeyboardInterrupt):
+        hpcpar.submit(write(tmp_path, {"sweep": {"seed": [0, 1]}}), site=site(**HELD), out="sweep", check=False)
+    assert "Cancelled 2 runs" in invoke("cancel", "sweep")
+    assert slurm("squeue", "-h") == ""
+
+
+def test_where_no_job_may_wait_for_another_none_is_submitted_to(cluster, site, tmp_path):
+    submit(site(**HELD), "first")
+    options = "--site", site(**HELD, allows_chains=False), "--out", "second", "--no-check"
+    assert "no job may wait" in invoke("submit", "exp.yaml", *options, "--after", "first", status=2)
+    write(tmp_path, {"sweep": {"parallel.replicas": [1, 2], "max_running": 1}})
+    assert "Let at least 2 run at once" in invoke("submit", "exp.yaml", *options, status=2)
+    assert not (tmp_path / "second").exists()
+    invoke("submit", "exp.yaml", *options, "--set", "sweep.max_running=2")
+    assert "inside its original" in invoke("resume", "first", "--out", "first/a/b", "--no-check", status=2)
+
+
+def test_weights_that_nothing_will_fetch_are_warned_of(cluster, site, tmp_path):
+    model = {"name": "resnet18", "args": {"weights": "DEFAULT"}}
+    assert "only the check fetches" in submit(site(**HELD, offline=True), "offline", model=model)
+    assert "only the check fetches" in invoke("render", "exp.yaml", "--site", site(offline=True))
+    assert "only the check fetches" not in submit(site(**HELD), "online", model=model)
+
+
+def test_ranks_get_the_sites_variables_and_not_those_of_an_enclosing_job(tmp_path, monkeypatch):
+    def seen(needs_mpi, **keys):
+        job, log = Job.read(write(tmp_path), Site(name="here", **keys)), tmp_path / f"{needs_mpi}.log"
+        ranks = Ranks(job.site, job.placement, needs_mpi, ["env"], log)
+        wait_until(lambda: ranks.ended)
+        return set(log.read_text().splitlines())
+
+    monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
+    for name, value in {"HYDRA_BOOTSTRAP": "slurm", "PMI_NO_FORK": "1", "PMI_RANK": "3"}.items():
+        monkeypatch.setenv(name, value)
+    found = seen(True, launcher="env", offline=True, env={"PMI_NO_FORK": "1"})
+    assert found & {"HF_HUB_OFFLINE=1", "PMI_NO_FORK=1", "PMI_RANK=3"} == {"HF_HUB_OFFLINE=1", "PMI_NO_FORK=1"}
+    assert seen(False, launcher="local") & {"HPCPAR_RANK=0", "HYDRA_BOOTSTRAP=slurm"} == {"HPCPAR_RANK=0"}
+
+
+def test_a_site_test_that_slurm_refuses_says_so_and_leaves_nothing(cluster, site, tmp_path):
+    assert "Slurm refused the job" in invoke("site", "test", site(partition="nowhere"), "--out", "trial", status=2)
+    assert not (tmp_path / "trial").exists()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import json
+import shutil
 import subprocess
 import time
 from collections.abc import Callable
@@ -50,8 +51,7 @@ def run_trial(site: Site, nodes: int | None, out: Path | None, say: Say) -> bool
     try:
         job_id = slurm.submit(run.script, site)
     except slurm.RefusedError:
-        (run.path / PLAN).unlink()
-        run.discard()
+        shutil.rmtree(run.path, ignore_errors=True)
         raise
     say(f"Testing {site.label} with job {job_id}: {size}, in {run.path}")
     state = _wait(job_id, say)
