@@ -1,52 +1,152 @@
-"""The manual's links hold, its examples are valid, and it describes every key."""
+"""The manual agrees with the code: its links, files, keys, commands, examples and messages."""
 
+import ast
 import re
-import typing
+import runpy
+import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
+import typer.main
 import yaml
 
+from hpcpar.cli.app import app
 from hpcpar.config.experiment import Experiment
-from hpcpar.config.schema import Section
-from hpcpar.config.site import Site, read_site
+from hpcpar.config.reader import read_document
+from hpcpar.config.schema import dotted_keys, validate
+from hpcpar.config.site import read_site
+from hpcpar.config.site_files import config_folder
+from hpcpar.config.sweep import expand
 from hpcpar.launch.job import Job
 from hpcpar.results.tables import TABLES
 
-from support.commands import ROOT
+from support.commands import ROOT, invoke
+from support.manual import PAGES, anchors, blocks, command_lines, links, spans
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-LEAST = {"name": "a", "model": "lenet", "data": "synthetic", "train": {"epochs": 1, "batch_size": 16}}
+DOCS = ROOT / "docs"
+GENERATE = runpy.run_path(str(DOCS / "generate.py"))
+KEYS = {kind: [row[0] for row in GENERATE["key_rows"](file)] for kind, file in GENERATE["FILES"].items()}
+LEAST = {"name": "a", "model": "lenet", "data": "synthetic", "train": "{epochs: 1, batch_size: 16}"}
+
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_hold_and_yaml_is_valid(page, tmp_path):
-    text = page.read_text()
-    for file, anchor in re.findall(r"\]\(([\w/.]+\.md)#?([\w-]*)\)", text):
-        headings = re.findall(r"^#+ (.*)", (page.parent / file).read_text(), re.MULTILINE)
-        assert anchor in ["", *(heading.lower().replace(" ", "-") for heading in headings)]
-    for block in re.findall(r"```yaml\n(.*?)```", text, re.DOTALL):
-        path = tmp_path / "example.yaml"
-        if page.name == "sites.md":
-            path.write_text(block)
-            assert read_site(path).name
+def experiment_file(text=""):
+    """The text as it is written, with the required keys that it leaves out."""
+    missing = LEAST.keys() - (yaml.safe_load(text) or {}).keys()
+    Path("exp.yaml").write_text(text + "".join(f"{key}: {LEAST[key]}\n" for key in missing), encoding="utf-8")
+    return Path("exp.yaml")
+
+
+@each_page
+def test_links_and_anchors_hold(page):
+    for link in links(page):
+        file, _, anchor = link.partition("#")
+        if "://" not in file:
+            target = page.parent / file if file else page
+            assert target.exists(), link
+            assert not anchor or anchor in anchors(target), link
+
+
+def test_the_readme_lists_every_page():
+    table = (ROOT / "README.md").read_text().partition("## Documentation")[2]
+    assert [page.name for page in DOCS.glob("*.md") if f"(docs/{page.name})" not in table] == []
+
+
+@each_page
+def test_files_make_targets_and_keys_that_are_named_exist(page):
+    code = "\n".join([*blocks(page), *spans(page)])
+    paths = re.findall(
+        r"(?<![\w/.])(?:benchmarks|docs|hpcpar|jobs|schemas|site-configs|templates|tests)/[\w/.-]*", code
+    )
+    assert [path for path in paths if not (ROOT / path).exists()] == []
+    modules = [ROOT / name.replace(".", "/") for name in re.findall(r"-m (benchmarks[\w.]*)", code)]
+    assert [path for path in modules if not ((path / "__main__.py").exists() or path.with_suffix(".py").exists())] == []
+    targets = re.findall(r"^([a-z]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
+    assert [words for words, _ in command_lines(page, "make") if words[0] not in targets] == []
+    sections = "data|train|parallel|resources|checkpoint|snapshot|faults|loss"
+    named = [found[0] for span in spans(page) if (found := re.match(rf"({sections})\.[a-z_0-9.]+(?=$|:)", span))]
+    known = {*dotted_keys(Experiment), *KEYS["experiment"], "train.txt"}
+    assert [key for key in named if key not in known and ".args." not in key] == []
+
+
+@each_page
+def test_yaml_is_valid(page):
+    for block in blocks(page, "yaml"):
+        keys = yaml.safe_load(block).keys()
+        if keys <= {*Experiment.model_fields, "sweep"}:
+            assert Job.read_all(experiment_file(block), "local")
+        elif "site" in keys:
+            config_folder().mkdir(parents=True)
+            (config_folder() / "config.yaml").write_text(block)
+            assert read_site(None).label == yaml.safe_load(block)["site"]
         else:
-            path.write_text(yaml.safe_dump({**LEAST, **yaml.safe_load(block)}))
-            assert Job.read(path, "local").placement.ranks >= 1
+            Path("site.yaml").write_text(block)
+            assert read_site("site.yaml").name
 
 
-def _keys(section, prefix=""):
-    for name, field in section.model_fields.items():
-        kinds = [field.annotation, *typing.get_args(field.annotation)]
-        inner = [kind for kind in kinds if type(kind) is type(Section) and issubclass(kind, Section)]
-        yield from _keys(inner[0], f"{prefix}{name}.") if inner and prefix != "data." else [prefix + name]
+@each_page
+def test_command_lines_parse(page):
+    for words, whole in command_lines(page, "hpcpar"):
+        command, rest = typer.main.get_command(app), list(words)
+        while rest and rest[0] in getattr(command, "commands", ()):
+            command = command.commands[rest.pop(0)]
+        context = typer.Context(command)
+        values, extra, _ = command.make_parser(context).parse_args(rest)  # which runs nothing, unlike the command's own
+        assert not extra, words
+        for parameter in command.params:
+            value = values.get(parameter.name)
+            assert not (whole and parameter.required) or (value and isinstance(value, str | tuple | list)), words
+            if (
+                isinstance(value, str)
+                and not value.isupper()
+                and (choices := GENERATE["choices_of"](command, parameter.name))
+            ):
+                assert value in choices, words
+        overrides = [each for each in values.get("overrides") or () if not each.isupper()]
+        for point in expand(read_document(experiment_file(), overrides))[0]:
+            validate(Experiment, point.document)
 
 
-def test_every_key_and_column_is_described():
-    columns = [column for table in TABLES.values() for column in table]
-    for page, names in (
-        ("experiments data replicas restarts", _keys(Experiment)),
-        ("sites", _keys(Site)),
-        ("results", columns),
-    ):
-        text = "".join((ROOT / f"docs/{name}.md").read_text() for name in page.split())
-        assert [name for name in names if f"`{name}`" not in text] == []
+@each_page
+def test_what_is_generated_is_current(page):
+    text = page.read_text(encoding="utf-8")
+    assert GENERATE["regenerated"](text) == text, "Run: python docs/generate.py"
+
+
+@pytest.mark.parametrize(("kind", "page"), [("experiment", "experiments.md"), ("site", "sites.md")])
+def test_every_key_is_described(kind, page):
+    assert [key for key in KEYS[kind] if key not in spans(DOCS / page)] == []
+
+
+def test_every_table_and_column_is_described():
+    named = spans(DOCS / "results.md")
+    assert [name for table, columns in TABLES.items() for name in (table, *columns) if name not in named] == []
+
+
+def test_python_runs():
+    """In a process of its own, since rules for tiles stay registered. A block that starts a job is only compiled."""
+    shutil.copy(ROOT / "tests/stored/run-1/metrics.h5", ".")
+    found = [block for page in PAGES for block in blocks(page, "python")]
+    for block in found:
+        compile(block, "example", "exec")
+    script = "\n".join(["import torch", *(block for block in found if "hpcpar.submit(" not in block)])
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_the_example_of_own_code_passes_the_check():
+    page = DOCS / "own-code.md"
+    Path("mylab.py").write_text(blocks(page, "python")[0])
+    assert "No problems found." in invoke("check", experiment_file(blocks(page, "yaml")[0]), "--site", "local")
+
+
+def test_troubleshooting_quotes_real_messages():
+    nodes = [node for path in (ROOT / "hpcpar").rglob("*.py") for node in ast.walk(ast.parse(path.read_bytes()))]
+    texts = [node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)]
+    source = "\n".join([*texts, (ROOT / "templates/job.sbatch.j2").read_text()])
+    cells = re.findall(r"^\| (`.*?`) \|", (DOCS / "troubleshooting.md").read_text(), re.MULTILINE)
+    messages = [message for cell in cells for message in re.findall("`(.*?)`", cell)]
+    assert messages
+    assert [message for message in messages if message not in source] == []
