@@ -9,7 +9,6 @@ from pathlib import Path
 import numpy as np
 import torch
 
-import hpcpar
 from hpcpar.config.errors import InputError, Problem
 from hpcpar.parallel.pipeline.allocations import tensors_in
 from hpcpar.parallel.step import MicroBatch
@@ -22,7 +21,7 @@ _FEW_WEIGHTS, _FEW_INPUTS, _LITTLE_WORK = 3 * 10**7, 2**19, 10**11  # elements, 
 _NEEDS_VALUES = re.compile(r"meta|fake|data.dependent|data pointer|storage|same device", re.IGNORECASE)
 _NEEDS_A_GPU = re.compile(r"cuda|nvidia|gpu|triton|\bhip\b|rocm", re.IGNORECASE)
 _NO_GPU = re.compile(r"not compiled with CUDA|no NVIDIA driver|No (CUDA|HIP) GPUs|libcuda\.so|object on a CUDA device")
-_OURS = tuple(f"{Path(module.__file__ or '').parent}/" for module in (torch, hpcpar))
+_OURS = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parent.parent}/")
 
 
 def require_excusable(error: Exception, rehearser: Rehearser, samples: int) -> None:
