@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from hpcpar.cli.options import Account, Experiment, Json, Overrides, Site
+from hpcpar.cli.options import Account, Experiment, Json, Overrides, Site, say_aside
 
 app = typer.Typer()
 
@@ -24,7 +24,7 @@ def check(
     from hpcpar.launch.review_text import show
     from hpcpar.results.progress import Display
 
-    found = review(experiment, site, overrides or (), account, Display(sys.stderr).say)
+    found = review(experiment, site, overrides or (), account, say_aside)
     if as_json:
         print(json.dumps(found, indent=2, default=str))
     else:

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from hpcpar.cli.options import Account, Experiment, Overrides, Run, Site, bad_input_exits_2
+from hpcpar.cli.options import Account, Experiment, Overrides, Run, Site, bad_input_exits_2, say_aside
 
 app = typer.Typer()
 
@@ -91,13 +91,12 @@ def render(
     experiment: Experiment, site: Site = None, account: Account = None, overrides: Overrides = None, out: Out = None
 ) -> None:
     """Prepare a run directory, and print a script for plain sbatch."""
-    from hpcpar.launch import submission
+    from hpcpar.launch import preparation
     from hpcpar.launch.job import Job
-    from hpcpar.results.progress import Display
 
     with bad_input_exits_2():
         jobs = Job.read_all(experiment, site, overrides or (), account)
-        sys.stdout.write(submission.render(jobs, out, Display(sys.stderr)))
+        sys.stdout.write(preparation.render(jobs, out, say_aside))
 
 
 @app.command()

@@ -12,7 +12,6 @@ from typing import Any
 from hpcpar.config.data import data_problems
 from hpcpar.config.errors import InputError, Problem
 from hpcpar.config.experiment import Experiment, Parallel, Train, experiment_in
-from hpcpar.config.idle import idle_settings as idle_settings
 from hpcpar.config.layout import Layout
 from hpcpar.config.pipelines import plan_problems, schedule_problems
 from hpcpar.config.reader import Document

@@ -4,22 +4,18 @@ from __future__ import annotations
 
 import os
 import re
-import subprocess
 from functools import cached_property
 
 from hpcpar.config.errors import InputError, Problem
 from hpcpar.config.findings import Findings
+from hpcpar.config.quantities import parse_duration
 from hpcpar.config.shipped import shipped
 from hpcpar.config.site import Site
-from hpcpar.config.values import parse_duration
-from hpcpar.launch import slurm
+from hpcpar.launch import sbatch, slurm
 from hpcpar.launch.job import Job, slurm_is_here
 from hpcpar.results.run_directory import RunDirectory, default_path
 
 _SECONDS = 20
-_LEAKING = ("SLURM_", "SLURMD_", "SBATCH_", "SRUN_")
-_NEEDED = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
-_DEFAULTS = ("account", "partition", "qos", "reservation")  # which count where the script leaves them open
 # These say nothing about the job itself.
 _PASSING = re.compile(r"Unable to contact|timed out|temporarily|try again|configuration (file|source)|MaxSubmit", re.I)
 
@@ -48,7 +44,7 @@ class Admission:
             script = job.script(RunDirectory(default_path(job.experiment.name)))
         except InputError as error:
             return Findings(error.problems)
-        answer = _run(["sbatch", "--test-only"], script)
+        answer = sbatch.try_out(script, _SECONDS)
         said = re.sub(r"^sbatch: (error: )?", "", answer.stderr.strip(), flags=re.MULTILINE) if answer else ""
         if answer is None or (answer.returncode and _PASSING.search(said)):
             return _unasked(f"it did not answer ({said.splitlines()[-1] if said else 'no reply'})")
@@ -89,17 +85,5 @@ def _overtime(job: Job, partition: str) -> list[Problem]:
 
 
 def _partition(name: str) -> dict[str, str]:
-    answer = _run(["scontrol", "--oneliner", "show", "partition", name])
+    answer = slurm.ask("scontrol", "--oneliner", "show", "partition", name, timeout=_SECONDS)
     return dict(re.findall(r"(\w+)=(\S*)", answer.stdout)) if answer and not answer.returncode else {}
-
-
-def _run(command: list[str], script: str = "") -> subprocess.CompletedProcess[str] | None:
-    """Without the variables of a job that we may be inside of, or those that would override the script."""
-    kept = [*_NEEDED, *(f"SBATCH_{option.upper()}" for option in _DEFAULTS if f"#SBATCH --{option}=" not in script)]
-    environment = {name: value for name, value in os.environ.items() if name in kept or not name.startswith(_LEAKING)}
-    try:
-        return subprocess.run(
-            command, input=script, capture_output=True, text=True, errors="replace", timeout=_SECONDS, env=environment
-        )
-    except (OSError, subprocess.TimeoutExpired):
-        return None

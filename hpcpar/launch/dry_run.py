@@ -36,7 +36,7 @@ def rehearse(job: Job, out: Path | None, check: bool, display: Display) -> bool:
     display.say(job.script(RunDirectory(out or default_path(job.experiment.name))))
     with job.document.locating():
         fetch_missing(job.experiment.data, display.say)
-        small, cuts = shrink(job, preflight.check(job, display.say, shrink=True)["size"] if check else None)
+        small, cuts = shrink(job, preflight.require_runnable(job, display.say, shrink=True) if check else None)
         if small.experiment.parallel.needs_mpi:
             find_mpirun(small.site)
     which = " of the sweep's first point" * bool(job.point)
@@ -50,7 +50,7 @@ def rehearse(job: Job, out: Path | None, check: bool, display: Display) -> bool:
     return True
 
 
-def shrink(job: Job, size: list[int] | None, most_samples: int = 8) -> tuple[Job, list[str]]:
+def shrink(job: Job, size: tuple[int, ...] | None, most_samples: int = 8) -> tuple[Job, list[str]]:
     """The job cut down to fit this machine, and each cut in words. Tiles, stages and micro-batches stay as they are."""
     experiment, parallel = job.experiment, job.experiment.parallel
     replicas = min(parallel.replicas, _replicas_that_fit(experiment))
@@ -83,7 +83,7 @@ def shrink(job: Job, size: list[int] | None, most_samples: int = 8) -> tuple[Job
         cuts.append(f"the batch from {experiment.train.batch_size} to {batch}")
     if size:
         changes["data.size"] = size
-        cuts.append(f"images to {crossed(tuple(size))}")
+        cuts.append(f"images to {crossed(size)}")
     site = read_site("local").model_copy(update={"env": job.site.portable_env})
     return replace(job, experiment=experiment.changed(changes), site=site), cuts
 

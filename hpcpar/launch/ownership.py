@@ -20,8 +20,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 from hpcpar.config.errors import InputError
 from hpcpar.launch import slurm
 from hpcpar.results.atomic import make_durable
@@ -167,6 +165,8 @@ def _machine() -> str:
 
 def _started(pid: int) -> Any:
     """Tells a process from a later one with its number; None if there is none."""
+    import psutil  # `status` seldom needs it
+
     try:
         process = psutil.Process(pid)
         return (

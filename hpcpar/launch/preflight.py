@@ -12,9 +12,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from hpcpar.config.consistency import idle_settings
 from hpcpar.config.errors import InputError, Problem
 from hpcpar.config.findings import Findings, Question
+from hpcpar.config.idle import idle_settings
 from hpcpar.config.limits import limit_problems
 from hpcpar.launch.admission import Admission
 from hpcpar.launch.job import Job
@@ -35,18 +35,21 @@ def require_sound(jobs: Sequence[Job], say: Callable[[str], None], code: Path | 
     """Raise what is wrong with a job or a sweep's points, and return warnings. `code` is a snapshot to import from."""
     say(_SAYING)
     findings = examine(jobs, code)
-    if problems := gathered(jobs, [each.problems for each in findings]):
-        raise InputError.of([*problems, Problem(_WAY_OUT)])
+    _refuse(gathered(jobs, [each.problems for each in findings]))
     return list(map(str, gathered(jobs, [each.warnings for each in findings])))
 
 
-def check(job: Job, say: Callable[[str], None], shrink: bool = False) -> dict[str, Any]:
-    """For a trial on this machine, where the site's limits do not matter. With `shrink`, find a small image `size`."""
+def require_runnable(job: Job, say: Callable[[str], None], shrink: bool) -> tuple[int, ...] | None:
+    """For a few steps on this machine, where the site's limits do not matter. `shrink` returns a small image size."""
     say(_SAYING)
     (findings,) = _ask([Question(job.experiment, None, shrink)], job, None)
-    if findings.problems:
-        raise InputError.of([*findings.problems, Problem(_WAY_OUT)])
-    return {"size": findings.size, "warnings": [warning.message for warning in findings.warnings]}
+    _refuse(findings.problems)
+    return findings.size
+
+
+def _refuse(problems: list[Problem]) -> None:
+    if problems:
+        raise InputError.of([*problems, Problem(_WAY_OUT)])
 
 
 def examine(jobs: Sequence[Job], code: Path | None = None) -> list[Findings]:

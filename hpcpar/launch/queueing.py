@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from hpcpar.config.errors import InputError
-from hpcpar.launch import slurm
+from hpcpar.launch import sbatch
 from hpcpar.launch.arrays import Array
 from hpcpar.launch.job import Job
 from hpcpar.results.run_directory import RunDirectory
@@ -41,7 +41,7 @@ def queue_arrays(arrays: Sequence[Array], after: list[str], say: Say) -> None:
 
         try:
             job_ids = _chain(array.job, array.script, dependencies, note, say)
-        except slurm.RefusedError as error:
+        except sbatch.RefusedError as error:
             if not lasts:
                 raise
             folder = shlex.quote(str(array.script.parent))
@@ -80,7 +80,7 @@ def _chain(
     for _ in range(job.submissions):
         try:
             with _interrupt_put_off():
-                job_ids.append(slurm.submit(script, job.site, after(job_ids)))
+                job_ids.append(sbatch.submit(script, job.site, after(job_ids)))
                 note(job_ids)
         except InputError as error:
             if not job_ids:

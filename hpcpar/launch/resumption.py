@@ -16,7 +16,7 @@ from hpcpar.config.errors import InputError
 from hpcpar.config.experiment import read_experiment
 from hpcpar.config.saved_code import changed_files
 from hpcpar.config.site import read_site, read_stored_site
-from hpcpar.launch import dry_run, slurm, submission
+from hpcpar.launch import dry_run, preparation, sbatch, submission
 from hpcpar.launch.arrays import require_allowed
 from hpcpar.launch.job import Job
 from hpcpar.launch.ownership import owning
@@ -167,7 +167,7 @@ def _submit(
         recorders = [Recorder(each.run, owner.scratch) for each, owner in zip(chosen, owners, strict=True)]
         for each, recorder in zip(chosen, recorders, strict=True):
             if each.code is None:
-                submission.take_snapshot([each.job], display).save(each.run.code)
+                preparation.take_snapshot([each.job], display.say).save(each.run.code)
                 recorder.describe(**provenance(each.job.experiment.workdir))
             recorder.describe(after=after.attribute, **({"train_samples": 0} if each.data_may_differ else {}))
             each.job.write(each.run, recorder)
@@ -175,7 +175,7 @@ def _submit(
         try:
             points = [(each.job, each.run) for each in chosen]
             submitted = submission.queue(points, sweep, after.dependencies, display)
-        except slurm.RefusedError as error:
+        except sbatch.RefusedError as error:
             for recorder in recorders:
                 recorder.end("interrupted", "refused", str(error))
             raise

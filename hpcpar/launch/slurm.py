@@ -1,22 +1,14 @@
-"""Hands a script to Slurm, and asks Slurm about the job."""
+"""Asks Slurm about a job and the cluster."""
 
 from __future__ import annotations
 
-import contextlib
-import io
 import math
 import os
 import re
-import shlex
 import subprocess
-import tempfile
 import time
-from collections.abc import Sequence
-from pathlib import Path
 
-from hpcpar.config.errors import InputError
-from hpcpar.config.site import Site
-from hpcpar.config.values import parse_duration
+from hpcpar.config.quantities import parse_duration
 
 FORGOTTEN = "UNKNOWN"  # as a job is some minutes after it ends
 UNANSWERED = "SIGTERM"  # all that is then known of why the job ends
@@ -32,64 +24,6 @@ ENDED = {
     "TIMEOUT",
 }
 _FILTERS = ("SQUEUE_", "SACCT_", "SCANCEL_", "SLURM_TIME_")  # variables that would change an answer
-_DEFAULTS = ("account", "partition", "qos", "reservation")  # options that users set once, in their shell
-_REPLY_LOST = re.compile(r"timed out|Zero Bytes|Unexpected message|receive failure|Connection reset|unknown reason")
-_OF_THIS_JOB = (
-    *("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "TMPDIR"),
-    *("PMI_", "PMIX_", "OMPI_COMM_WORLD_", "OMPI_MCA_orte_", "OMPI_MCA_ess", "HYDI_", "HPCPAR_RANK", "HPCPAR_CODE"),
-)
-
-
-class RefusedError(InputError):
-    """Slurm has certainly not taken the job."""
-
-
-def submit(file: Path, site: Site, after: Sequence[str] = ()) -> str:
-    """Submit a script through submitit, and return the job id. `after` has dependencies, as in `afterok:12`."""
-    import submitit  # slow to import, and `render` does without it
-
-    script = file.read_text(encoding="utf-8")
-    # An option replaces the script's directive, so it has to repeat that.
-    own = [shlex.split(each)[0] for each in re.findall(r"^#SBATCH --dependency=(.+)", script, re.MULTILINE)]
-    options = [f"--dependency={','.join([*own[-1:], *after])}", "--kill-on-invalid-dep=yes"] if after else []
-
-    class ScriptExecutor(submitit.SlurmExecutor):
-        """Submits our script in place of submitit's own, whose pickles and signal handling suit one process only."""
-
-        def _make_submission_file_text(self, command: str, uid: str) -> str:
-            return script
-
-        def _make_submission_command(self, submission_file_path: Path) -> list[str]:
-            return ["sbatch", "--parsable", *options, str(file)]
-
-        @staticmethod
-        def _get_job_id_from_submission_command(string: bytes | str) -> str:
-            """Some centres print a banner first, which may mention other jobs."""
-            text = os.fsdecode(string)
-            if ids := re.findall(r"^(?:Submitted batch job )?(\d+)(?:;\S+| on cluster \S+)?\s*$", text, re.MULTILINE):
-                return str(ids[-1])
-            raise InputError(f"sbatch named no job: {text!r}. Look in squeue before you submit again.", place=str(file))
-
-    # `clean_env` hides the job that we may be inside of, and the SBATCH_ variables that would override the script.
-    # It also hides how to reach Slurm, and defaults that the script leaves open.
-    needed = ["SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_CLUSTERS"]
-    needed += [f"SBATCH_{option.upper()}" for option in _DEFAULTS if f"#SBATCH --{option}=" not in script]
-    kept = {name: os.environ[name] for name in needed if name in os.environ}
-    hidden = [name for name in os.environ if name.startswith(_OF_THIS_JOB) and current_job()]
-    try:
-        with (
-            tempfile.TemporaryDirectory() as folder,
-            submitit.helpers.clean_env(extra_names=hidden),
-            contextlib.redirect_stderr(io.StringIO()),  # submitit prints the refusal that it also raises
-        ):
-            os.environ.update(kept)
-            job_id = ScriptExecutor(folder)._submit_command("").job_id
-    except submitit.core.utils.FailedJobError as error:
-        if _REPLY_LOST.search(str(error)):  # Slurm may have taken the job all the same, and the job needs its directory
-            raise InputError(f"{error}\nLook in squeue before you submit again.", place=str(file)) from None
-        advice = "Check the site file and the experiment's resources; --dry-run shows the script."
-        raise RefusedError(f"Slurm refused the job:\n{error}\n{advice}", place=f"site {site.name}") from None
-    return job_id
 
 
 def job_state(job_id: str) -> str | None:
@@ -171,12 +105,12 @@ def requeue(job_id: str) -> str | None:
     return "scontrol did not answer" if answer is None else answer.stderr.strip() if answer.returncode else None
 
 
-def ask(*command: str, timeout: float = 60) -> subprocess.CompletedProcess[str] | None:
+def ask(*command: str, timeout: float = 60, stdin: str | None = None) -> subprocess.CompletedProcess[str] | None:
     environment = {name: value for name, value in os.environ.items() if not name.startswith(_FILTERS)}
     environment["SLURM_BITSTR_LEN"] = "0"  # or a list of an array's tasks is cut off at 64 characters
     try:
         return subprocess.run(
-            command, capture_output=True, text=True, errors="replace", timeout=timeout, env=environment
+            command, input=stdin, capture_output=True, text=True, errors="replace", timeout=timeout, env=environment
         )
     except (OSError, subprocess.TimeoutExpired):
         return None

@@ -33,7 +33,7 @@ from hpcpar.launch.saving import Saver
 from hpcpar.launch.script import warning_seconds
 from hpcpar.launch.watchdog import Watchdog
 from hpcpar.results.history import FINAL_STATES, History
-from hpcpar.results.progress import Display, report_failure
+from hpcpar.results.progress import Display
 from hpcpar.results.recorder import Recorder
 from hpcpar.results.run_directory import RunDirectory
 
@@ -238,11 +238,7 @@ def main() -> int:
     except InputError as error:
         print(error, file=sys.stderr)
         return 2
-    if history.handed_on:
-        return 0
-    display.summarize(history, run)
-    report_failure(history, run, sys.stderr)
-    return int(history.state != "completed")
+    return 0 if history.handed_on or display.conclude(history, run) else 1
 
 
 if __name__ == "__main__":

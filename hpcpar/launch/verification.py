@@ -24,7 +24,7 @@ _SAME_MATHS: dict[str, Any] = {
 def verify(job: Job, full_size: bool, display: Display) -> bool:
     with job.document.locating():
         fetch_missing(job.experiment.data, display.say)
-        size = preflight.check(job, display.say, shrink=not full_size)["size"]
+        size = preflight.require_runnable(job, display.say, shrink=not full_size)
         small, cuts = dry_run.shrink(job, size, _MOST_SAMPLES)
     display.say("Comparing one batch's gradients with one process's: on the CPU, in fp64, without dropout.")
     if job.experiment.parallel.averaging:

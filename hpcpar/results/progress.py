@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import bisect
+import contextlib
 import math
 import os
 import shlex
+import sys
 import time
-from typing import TextIO
+from collections.abc import Iterator
+from typing import Any, TextIO
 
 from rich import box
 from rich.console import Console
@@ -35,6 +38,10 @@ _EPOCH_COLUMNS = {
 
 
 class _Console(Console):
+    def __init__(self, stream: TextIO, **options: Any) -> None:
+        width = None if stream.isatty() else _LOG_WIDTH
+        super().__init__(file=stream, markup=False, emoji=False, highlight=False, width=width, **options)
+
     def _check_buffer(self) -> None:
         """A closed pipe or a full disk must not end the run that is being shown."""
         try:
@@ -48,11 +55,13 @@ class _Console(Console):
 
 
 class Display:
-    def __init__(self, stream: TextIO) -> None:
+    """It follows one history. All that it shows on the stream it also writes to the `log`."""
+
+    def __init__(self, stream: TextIO, log: TextIO | None = None) -> None:
         terminal = stream.isatty()
-        self._console = _Console(
-            file=stream, markup=False, emoji=False, highlight=False, width=None if terminal else _LOG_WIDTH
-        )
+        self._stream = stream
+        self._console = _Console(stream)
+        self._logs = [_Console(log, force_jupyter=False, force_terminal=False)] if log else []
         columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
         self._bar = Progress(*columns, console=self._console, transient=True, auto_refresh=False, disable=not terminal)
         self._task = self._bar.add_task("", total=None)
@@ -62,11 +71,29 @@ class Display:
         self._warned: set[str] = set()
         self._last_line = time.monotonic()
 
+    @contextlib.contextmanager
+    def of_run(self, run: RunDirectory) -> Iterator[Display]:
+        """A fresh display on the same stream, which also keeps the run's log, as Slurm does for a job."""
+        log = None
+        with contextlib.suppress(OSError):  # a log that cannot be written is no reason not to train
+            log = run.job_log.open("a", encoding="utf-8", errors="backslashreplace")
+        try:
+            with contextlib.closing(Display(self._stream, log)) as display:
+                yield display
+        finally:
+            if log:
+                with contextlib.suppress(OSError):
+                    log.close()
+
     def say(self, text: str) -> None:
-        self._console.print(text, soft_wrap=True)
+        self._print(text, soft_wrap=True)
 
     def tabulate(self, headings: list[str], rows: list[list[str]]) -> None:
-        self._console.print(_table(headings, rows))
+        self._print(_table(headings, rows))
+
+    def _print(self, content: str | Table, soft_wrap: bool = False) -> None:
+        for console in (self._console, *self._logs):
+            console.print(content, soft_wrap=soft_wrap)
 
     def update(self, history: History) -> None:
         """Show what is new in the history."""
@@ -109,9 +136,10 @@ class Display:
             self._bar.update(self._task, description=text, completed=self._steps, total=total)
             self._bar.start()
             self._bar.refresh()
-        elif time.monotonic() - self._last_line > _LINE_EVERY:
+        if time.monotonic() - self._last_line > _LINE_EVERY:
             self._last_line = time.monotonic()
-            self.say(f"{text}  step {self._steps}/{total}")
+            for console in [self._console] * self._bar.disable + self._logs:
+                console.print(f"{text}  step {self._steps}/{total}", soft_wrap=True)
 
     def close(self) -> None:
         if self._bar.live.is_started:
@@ -121,10 +149,10 @@ class Display:
         self.update(history)
         self.close()
         if epochs := history.rows("epochs")[-_MOST_ROWS:]:
-            self._console.print(_epoch_table(epochs, [_own_metrics(history, row["epoch"]) for row in epochs]))
+            self._print(_epoch_table(epochs, [_own_metrics(history, row["epoch"]) for row in epochs]))
             last = [row for row in history.rows("ranks") if row["epoch"] == epochs[-1]["epoch"]]
             if len(last) > 1:
-                self._console.print(_rank_table(last))
+                self._print(_rank_table(last))
         for row in history.rows("test"):
             accuracy = "" if math.isnan(row["accuracy"]) else f"  accuracy {row['accuracy']:.2%}"
             tested = (each for each in history.rows("metrics") if each["split"] == "test")
@@ -133,12 +161,19 @@ class Display:
         if run and history.state == "completed":
             self.say(f"Completed. Metrics: {run.metrics}\n           Weights: {run.model}")
 
-
-def report_failure(history: History, run: RunDirectory, stream: TextIO) -> None:
-    if history.state != "completed":
-        print(history.attributes["error"].rstrip(), file=stream)
-        print(f"The run ended as {history.state}. Logs: {run.logs}", file=stream)
-        print(f"To go on: hpcpar resume {shlex.quote(str(run.path))}", file=stream, flush=True)
+    def conclude(self, history: History, run: RunDirectory) -> bool:
+        """The summary; and on standard error, why the run did not complete. Returns whether it did."""
+        self.summarize(history, run)
+        if history.state == "completed":
+            return True
+        failure = (
+            f"{history.attributes['error'].rstrip()}\nThe run ended as {history.state}. Logs: {run.logs}\n"
+            f"To go on: hpcpar resume {shlex.quote(str(run.path))}"
+        )
+        for log in self._logs:
+            log.print(failure, soft_wrap=True)
+        print(failure, file=sys.stderr, flush=True)
+        return False
 
 
 def _own_metrics(history: History, epoch: int) -> dict[str, str]:

@@ -10,9 +10,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hpcpar.config.consistency import consistent_experiment, idle_settings
+from hpcpar.config.consistency import consistent_experiment
 from hpcpar.config.errors import InputError
 from hpcpar.config.experiment import Experiment, read_experiment
+from hpcpar.config.idle import idle_settings
 from hpcpar.config.placement import place
 from hpcpar.config.reader import read_document
 from hpcpar.config.schema import dotted_keys

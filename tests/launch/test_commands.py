@@ -17,7 +17,7 @@ import yaml
 from hpcpar.launch.channel import Channel
 
 from support import oracle
-from support.commands import HPCPAR, ROOT, hpcpar, read_metrics, survivors
+from support.commands import HPCPAR, ROOT, hpcpar, invoke, read_metrics, survivors
 from support.experiments import LAB, settings, write
 
 SITE = """\
@@ -29,6 +29,13 @@ directives: [--comment=two words, --exclusive]
 setup: [module load python]
 env: {NCCL_SOCKET_IFNAME: ib0, NOTE: $(touch oops)}
 """
+
+
+def imported_by(*arguments):
+    report = hpcpar(*arguments, env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr
+    imported = {line.rpartition("|")[2].strip() for line in report.splitlines()}
+    assert "typer" in imported
+    return imported
 
 
 def test_render_prints_the_script_and_nothing_else(tmp_path):
@@ -45,10 +52,13 @@ def test_render_prints_the_script_and_nothing_else(tmp_path):
 
 @pytest.mark.parametrize("arguments", [["--help"], ["submit", "--help"], ["render", ROOT / "jobs/averaging.yaml"]])
 def test_help_and_render_import_neither_torch_nor_mpi4py(arguments):
-    report = hpcpar(*arguments, env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr
-    imported = {line.rpartition("|")[2].strip().partition(".")[0] for line in report.splitlines()}
-    assert "typer" in imported
-    assert not imported & {"torch", "mpi4py"}
+    assert not imported_by(*arguments) & {"torch", "mpi4py"}
+
+
+def test_render_and_status_import_nothing_that_only_a_running_job_needs():
+    unneeded = {"rich", "psutil", "submitit", "matplotlib", "hpcpar.launch.supervisor"}
+    assert not imported_by("render", ROOT / "jobs/averaging.yaml", "--out", "run") & unneeded
+    assert not imported_by("status", "run") & {*unneeded, "numpy", "h5py", "jinja2", "hpcpar.config.schema"}
 
 
 def test_bad_input_exits_2_before_anything_is_made(tmp_path):
@@ -90,6 +100,17 @@ def test_a_local_run_leaves_metrics_and_weights_as_designed(tmp_path):
     assert (run / "metrics.h5").read_bytes() == before
 
 
+def test_each_point_of_a_local_sweep_shows_its_progress_and_keeps_its_log(tmp_path):
+    path = write(tmp_path, {"sweep": {"seed": [1, 2]}})
+    output = invoke("submit", path, "--local", "--no-check", "--out", "sweep")
+    points = sorted(tmp_path.glob("sweep/[0-9]*"))
+    for shown, point in zip(output.split("Point ")[1:], points, strict=True):
+        assert shown.count("Starting the ranks.") == shown.count("epoch 1/3  train loss") == 1
+        assert shown.partition("\n")[2].startswith(log := invoke("logs", point))
+        assert "epoch 1/3  train loss" in log
+        assert "Completed." in log
+
+
 def test_a_local_job_averages_over_mpi_with_one_replica_left_empty(tmp_path):
     changes = {
         "parallel.replicas": 3,
@@ -117,6 +138,9 @@ def test_a_terminal_gets_a_progress_bar(tmp_path):
     assert process.returncode == 0
     assert "━" in shown.decode()
     assert "9/9" in shown.decode()
+    log = next(tmp_path.glob("runs/*/logs/job.log")).read_text()
+    assert "epoch 3/3" in log
+    assert "\x1b" not in log
 
 
 def test_a_dry_run_shows_the_script_shrinks_the_job_and_leaves_nothing(tmp_path):
@@ -169,6 +193,7 @@ def sabotaged(folder, how, **changes):
 def test_one_failing_rank_ends_all_and_only_its_error_is_shown(tmp_path, how, cause):
     path = sabotaged(tmp_path, how, **{"resources.retries": 1, "parallel.replicas": 2})
     errors = hpcpar("submit", path, "--local", "--no-check", "--out", "run", status=1).stderr
+    assert "The run ended as failed" in (tmp_path / "run/logs/job.log").read_text()
     assert time.time() - float((tmp_path / "moment").read_text()) < 30
     assert errors.startswith("Rank 1 on ")
     assert cause in errors

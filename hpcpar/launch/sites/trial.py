@@ -17,7 +17,7 @@ from hpcpar.config.experiment import Experiment
 from hpcpar.config.limits import account_problems, time_limit
 from hpcpar.config.placement import Placement, place
 from hpcpar.config.site import Site
-from hpcpar.launch import slurm
+from hpcpar.launch import sbatch, slurm
 from hpcpar.launch.script import render_script
 from hpcpar.launch.sites import trial_job
 from hpcpar.launch.sites.detection import nodes_in, require_slurm
@@ -49,8 +49,8 @@ def run_trial(site: Site, nodes: int | None, out: Path | None, say: Say) -> bool
         say(f"Testing {site.label} with {size}, in {run.path}")
         return _report(site, placement, trial_job.try_site(run), say)
     try:
-        job_id = slurm.submit(run.script, site)
-    except slurm.RefusedError:
+        job_id = sbatch.submit(run.script, site)
+    except sbatch.RefusedError:
         shutil.rmtree(run.path, ignore_errors=True)
         raise
     say(f"Testing {site.label} with job {job_id}: {size}, in {run.path}")
