@@ -1,5 +1,6 @@
 """The commands that start a job: `submit`, `resume`, `render` and `verify`."""
 
+import os
 import sys
 from contextlib import closing
 from enum import Enum
@@ -91,6 +92,7 @@ def render(
     experiment: Experiment, site: Site = None, account: Account = None, overrides: Overrides = None, out: Out = None
 ) -> None:
     """Prepare a run directory, and print a script for plain sbatch."""
+    os.environ["PYDANTIC_DISABLE_PLUGINS"] = "1"  # to find them, it would read every installed package's metadata
     from hpcpar.launch import preparation
     from hpcpar.launch.job import Job
 

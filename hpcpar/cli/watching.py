@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from hpcpar.cli.options import Json, Run, bad_input_exits_2
+from hpcpar.config.plurals import plural
 
 app = typer.Typer()
 
@@ -70,7 +71,7 @@ def cancel(
         found = [run for path in runs for run in RunDirectory.find(path)]
         count = cancelling.cancel(found, print)
     ended = f" {len(found) - count} had ended already." * (count < len(found))
-    print(f"Cancelled {count} run{'s' * (count > 1)}.{ended} hpcpar resume goes on." if count else "Nothing to cancel.")
+    print(f"Cancelled {count} {plural(count, 'run')}.{ended} hpcpar resume goes on." if count else "Nothing to cancel.")
 
 
 def _folder_of_runs() -> Path:

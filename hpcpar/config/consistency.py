@@ -11,9 +11,11 @@ from typing import Any
 
 from hpcpar.config.data import data_problems
 from hpcpar.config.errors import InputError, Problem
-from hpcpar.config.experiment import Experiment, Parallel, Train, experiment_in
+from hpcpar.config.experiment import Experiment, Train, experiment_in
 from hpcpar.config.layout import Layout
+from hpcpar.config.parallel import Parallel
 from hpcpar.config.pipelines import plan_problems, schedule_problems
+from hpcpar.config.plurals import plural
 from hpcpar.config.reader import Document
 from hpcpar.config.schema import InvalidKeys, in_order
 
@@ -152,12 +154,12 @@ def _batch(experiment: Experiment) -> Iterator[Problem]:
         )
     elif batch % (replicas * passes) and passes > 1:
         yield Problem(
-            f"{batch} samples over {replicas} replica{'s' * (replicas > 1)} do not divide into {passes} passes. "
+            f"{batch} samples over {replicas} {plural(replicas, 'replica')} do not divide into {passes} passes. "
             f"Set train.batch_size to {nearest}.",
             "train.accumulate",
         )
     elif batch % parts and microbatches > 1:
-        over = f"{replicas} replica{'s' * (replicas > 1)}{f' and {passes} passes' * (passes > 1)}"
+        over = f"{replicas} {plural(replicas, 'replica')}{f' and {passes} passes' * (passes > 1)}"
         fitting = [count for count in range(1, min(batch, 4096) + 1) if batch % (replicas * passes * count) == 0] or [1]
         around = [n for n in fitting if n < microbatches][-1:] + [n for n in fitting if n > microbatches][:1]
         yield Problem(

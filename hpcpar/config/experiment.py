@@ -6,40 +6,36 @@ import os
 from collections.abc import Iterable
 from datetime import timedelta
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
-from pydantic import Field, PlainSerializer, PlainValidator, WithJsonSchema
+from pydantic import Field
 
 from hpcpar.config import datasets
 from hpcpar.config.component import Component
 from hpcpar.config.data import Data
-from hpcpar.config.errors import shown
 from hpcpar.config.faults import Faults
 from hpcpar.config.misspellings import FOREIGN_KEYS
+from hpcpar.config.parallel import Averaging as Averaging
+from hpcpar.config.parallel import Dbs as Dbs
+from hpcpar.config.parallel import Parallel
+from hpcpar.config.parallel import Split as Split
 from hpcpar.config.reader import Document, read_document
-from hpcpar.config.scalars import interpret
 from hpcpar.config.schedules import SCHEDULES
 from hpcpar.config.schema import Section, described, validate
 from hpcpar.config.values import (
     Bytes,
     Count,
-    CountOrAuto,
     Duration,
-    Every,
     EveryOrTime,
     GpuShare,
-    Grids,
     Hours,
     Line,
     Location,
     Moments,
     Whole,
-    any_case,
     one_of,
     one_or_more,
 )
-
-Stages = Annotated[Count, Field(le=10_000)]
 
 
 class Model(Component):
@@ -98,89 +94,6 @@ class Train(Section):
     tf32: bool | None = described("Let a GPU multiply fp32 numbers in TensorFloat-32.", None)
     compile: bool = described("Compile the model with torch.compile.", False)
     profile: Profile | None = described("Record a trace of a few steps with torch's profiler.", None)
-
-
-class Spatial(Section):
-    grid: Grids = described("Rows x columns of tiles, as 2x2, or 2x2x1 for volumes; or one for each tiled stage.")
-    stages: Stages | None = described("How many leading stages are tiled. By default, all.", None)
-    fuse: Annotated[Count, Field(le=64)] = described("Layers that one exchange of halos serves.", 1)
-
-
-def _split(value: Any) -> Any:
-    if isinstance(value, str) and value.lower() in ("auto", "even"):
-        return value.lower()
-    if isinstance(value, list) and value:
-        counts = interpret(value)
-        if all(type(count) is int and count > 0 for count in counts):
-            return counts
-        if all(isinstance(name, str) for name in value) and not all(type(count) is int for count in counts):
-            return [str(name) for name in value]
-    raise ValueError(
-        f"Expected auto, even, or a list of layer counts or of the modules that begin stages, but got {shown(value)}."
-    )
-
-
-Split = Annotated[
-    Literal["auto", "even"] | list[int] | list[str],
-    PlainValidator(_split),
-    PlainSerializer(lambda split: split),
-    WithJsonSchema(
-        {"type": ["string", "array"], "pattern": f"^({any_case('auto', 'even')})$", "examples": ["auto", "even"]}
-    ),
-]
-Positive = Annotated[float, Field(gt=0)]
-
-
-class Pipeline(Section):
-    stages: Stages = described("Positions in the pipeline.", 1)
-    microbatches: CountOrAuto = described("Parts of each replica's share of the batch, or auto.", 1)
-    schedule: Annotated[str, one_of(*SCHEDULES)] = described("The order of forward and backward passes.", "1f1b")
-    local_replicas: Count = described("Ranks of each untiled stage after the tiled ones.", 1)
-    split: Split = described("auto (measured), even, layer counts, or the modules that begin stages.", "auto")
-    fixed_shapes: bool | None = described("Whether tensors keep their shapes. By default it is found out.", None)
-    speeds: list[Positive] | None = described(
-        "The relative speed of each rank of a replica. By default, measured.", None
-    )
-    bandwidth: list[list[Annotated[float, Field(ge=0)]]] | None = described(
-        "GB/s between each pair of a replica's ranks. By default, measured.", None
-    )
-
-    @property
-    def chunks(self) -> int:
-        return self.stages * (1 if SCHEDULES[self.schedule].shape == "single" else 2)
-
-
-class Dbs(Section):
-    every: Every = described("Steps between looks at the replicas' times, or epoch.", 5)
-    max_share: Count | None = described("The most samples that a replica's memory holds.", None)
-    weights: Annotated[str, one_of("samples", "equal")] = described(
-        "equal weighs each replica's mean gradient alike, and is not exact.", "samples"
-    )
-
-
-class Outer(Section):
-    lr: Positive = described("The learning rate of the step on the average.", 0.7)
-    momentum: Annotated[float, Field(ge=0, lt=1)] = described("The momentum of the step on the average.", 0.9)
-    nesterov: bool = described("Use Nesterov's momentum.", True)
-
-
-class Averaging(Section):
-    every: EveryOrTime = described("The length of a round: epoch, a number of steps, or a time such as 30s.", "epoch")
-    warmup: Whole = described("Steps at the start in which the replicas sum their gradients.", 0)
-    outer: Outer | None = described("Take the way from a round's start to the average for a gradient.", None)
-    reset_momentum: bool = described("Start each round with a fresh optimiser state.", False)
-
-
-class Parallel(Section):
-    replicas: Count = described("Copies of the model that share each batch.", 1)
-    spatial: Spatial | None = described("Split each image into tiles, one for each rank.", None)
-    pipeline: Pipeline = described("Split the model's layers into stages.", factory=Pipeline)
-    dbs: Dbs | None = described("Dynamic batch sizes: faster replicas take more of each batch.", None)
-    averaging: Averaging | None = described("Replicas train alone, and average their weights over MPI.", None)
-
-    @property
-    def needs_mpi(self) -> bool:
-        return self.averaging is not None and self.replicas > 1
 
 
 class Checkpoint(Section):

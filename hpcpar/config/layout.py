@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
 
-from hpcpar.config.experiment import Parallel
+from hpcpar.config.parallel import Parallel
 from hpcpar.config.schedules import SCHEDULES, Shape
 
 

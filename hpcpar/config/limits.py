@@ -10,8 +10,9 @@ from datetime import timedelta
 from hpcpar.config.errors import Problem
 from hpcpar.config.experiment import Experiment
 from hpcpar.config.placement import Placement
+from hpcpar.config.plurals import plural
+from hpcpar.config.quantities import slurm_time
 from hpcpar.config.site import Site
-from hpcpar.config.values import slurm_time
 
 
 def time_limit(site: Site, nodes: int) -> timedelta | None:
@@ -27,7 +28,7 @@ def limit_problems(experiment: Experiment, site: Site, placement: Placement) -> 
     nodes, limit = placement.nodes, time_limit(site, placement.nodes)
     elsewhere = ", or choose another target (hpcpar site list)" * bool(site.target)
     if limit and experiment.resources.time > limit:
-        size = f" on {nodes} node{'s' * (nodes > 1)}" * (len(site.max_time or {}) > 1)
+        size = f" on {nodes} {plural(nodes, 'node')}" * (len(site.max_time or {}) > 1)
         goes_on = " The run goes on in further jobs." * (site.continuation != "none" and experiment.checkpoint.enabled)
         yield Problem(
             f"{site.label} allows {slurm_time(limit)}{size}, and this is {slurm_time(experiment.resources.time)}. "

@@ -14,8 +14,14 @@ from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, Pl
 from pydantic_core import core_schema
 
 from hpcpar.config.errors import clipped, shown, suggest
-from hpcpar.config.quantities import parse_bytes, parse_duration, whole_number, with_byte_unit, with_time_unit
-from hpcpar.config.quantities import slurm_time as slurm_time
+from hpcpar.config.quantities import (
+    parse_bytes,
+    parse_duration,
+    slurm_time,
+    whole_number,
+    with_byte_unit,
+    with_time_unit,
+)
 from hpcpar.config.scalars import Plain, doubt, exact_number, interpret
 
 _NOT_IN_A_LINE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")

@@ -6,16 +6,24 @@ import fcntl
 import hashlib
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from hpcpar.config import datasets
 from hpcpar.config.data import Data
 from hpcpar.config.errors import InputError
+from hpcpar.launch.job import Job
 from hpcpar.results.atomic import replacing
 
 _PATIENCE, _PAUSE = 300, 0.1  # seconds; a job that holds the lock may have been suspended
+
+
+def fetch_data(jobs: Sequence[Job], say: Callable[[str], None]) -> None:
+    """The public datasets that some of the jobs name."""
+    for job in {(job.experiment.data.name, job.experiment.data.root): job for job in jobs}.values():
+        with job.document.locating():
+            fetch_missing(job.experiment.data, say)
 
 
 def fetch_missing(data: Data, say: Callable[[str], None]) -> None:

@@ -17,7 +17,7 @@ from hpcpar.config.layout import Layout
 from hpcpar.config.site import read_site
 from hpcpar.config.values import crossed
 from hpcpar.launch import preflight
-from hpcpar.launch.downloads import fetch_missing
+from hpcpar.launch.downloads import fetch_data
 from hpcpar.launch.job import Job
 from hpcpar.launch.launchers import find_mpirun
 from hpcpar.launch.supervisor import supervise
@@ -34,8 +34,8 @@ _RANK_BYTES = 400 * 2**20  # what a rank takes before it holds a model
 def rehearse(job: Job, out: Path | None, check: bool, display: Display) -> bool:
     """Show the script, then run a few steps here. Nothing is submitted, and nothing is left behind."""
     display.say(job.script(RunDirectory(out or default_path(job.experiment.name))))
+    fetch_data([job], display.say)
     with job.document.locating():
-        fetch_missing(job.experiment.data, display.say)
         small, cuts = shrink(job, preflight.require_runnable(job, display.say, shrink=True) if check else None)
         if small.experiment.parallel.needs_mpi:
             find_mpirun(small.site)

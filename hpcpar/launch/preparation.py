@@ -12,9 +12,10 @@ from pathlib import Path
 
 from hpcpar.config.idle import idle_settings
 from hpcpar.config.limits import limit_problems
+from hpcpar.config.plurals import plural
 from hpcpar.launch import queueing, slurm
 from hpcpar.launch.arrays import Points, require_allowed, write_arrays
-from hpcpar.launch.downloads import fetch_missing
+from hpcpar.launch.downloads import fetch_data
 from hpcpar.launch.job import Job
 from hpcpar.launch.provenance import provenance
 from hpcpar.launch.queueing import Say
@@ -39,7 +40,7 @@ def render(jobs: Sequence[Job], out: Path | None, say: Say) -> str:
     points, sweep = prepare(jobs, out, "[]", say)
     if sweep:
         arrays = write_arrays(sweep, points, slurm.most_array_tasks())
-        say(f"Prepared {len(points)} points in {len(arrays)} array{'s' * (len(arrays) > 1)}: {sweep.path}")
+        say(f"Prepared {len(points)} points in {len(arrays)} {plural(len(arrays), 'array')}: {sweep.path}")
         return queueing.by_hand(arrays)
     job, run = points[0]
     times = f" {job.submissions} times, for a chain," * (job.submissions > 1)
@@ -85,12 +86,6 @@ def take_snapshot(jobs: Sequence[Job], say: Say) -> Snapshot:
     for link in snapshot.links:
         say(f"Warning: {link} is a link, so it is not saved with the run, but read when the job starts.")
     return snapshot
-
-
-def fetch_data(jobs: Sequence[Job], say: Say) -> None:
-    for job in {(job.experiment.data.name, job.experiment.data.root): job for job in jobs}.values():
-        with job.document.locating():
-            fetch_missing(job.experiment.data, say)
 
 
 def warn_of_site(jobs: Sequence[Job], checked: bool, say: Say) -> None:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from hpcpar.config.errors import InputError
+from hpcpar.config.plurals import plural
 from hpcpar.launch import sbatch
 from hpcpar.launch.arrays import Array
 from hpcpar.launch.job import Job
@@ -21,8 +22,7 @@ Say = Callable[[str], None]
 
 def queue_run(job: Job, run: RunDirectory, after: list[str], say: Say) -> list[str]:
     job_ids = _chain(job, run.script, lambda earlier: after, lambda ids: _note(run, ids), say)
-    chain = f", and {', '.join(job_ids[1:])} to go on after it" * (len(job_ids) > 1)
-    say(f"Submitted job {job_ids[0]}: {describe(job)}{chain}.")
+    say(f"Submitted job {job_ids[0]}: {describe(job)}{_followers(job_ids)}.")
     return job_ids
 
 
@@ -47,9 +47,8 @@ def queue_arrays(arrays: Sequence[Array], after: list[str], say: Say) -> None:
             folder = shlex.quote(str(array.script.parent))
             raise InputError(f"{error}\nThe arrays above are queued. For the rest: hpcpar resume {folder}") from None
         lasts.append(job_ids[-1])
-        count = f"{len(array.tasks)} point{'s' * (len(array.tasks) > 1)}"
-        chain = f", and {', '.join(job_ids[1:])} to go on after it" * (len(job_ids) > 1)
-        say(f"Submitted array {job_ids[0]} of {count}, each {describe(array.job)}{chain}.")
+        count = f"{len(array.tasks)} {plural(len(array.tasks), 'point')}"
+        say(f"Submitted array {job_ids[0]} of {count}, each {describe(array.job)}{_followers(job_ids)}.")
 
 
 def by_hand(arrays: Sequence[Array]) -> str:
@@ -69,8 +68,12 @@ def describe(job: Job) -> str:
     placement = job.placement
     ranks, nodes = placement.ranks, placement.nodes
     gpus = 0 if placement.local else placement.gpus_per_node * nodes
-    counts = [f"{n or 'no'} {noun}{'s' * (n != 1)}" for n, noun in ((ranks, "rank"), (nodes, "node"), (gpus, "GPU"))]
+    counts = [f"{n or 'no'} {plural(n, noun)}" for n, noun in ((ranks, "rank"), (nodes, "node"), (gpus, "GPU"))]
     return f"{counts[0]} on {counts[1]} with {counts[2]}, site {job.site.name}"
+
+
+def _followers(job_ids: list[str]) -> str:
+    return f", and {', '.join(job_ids[1:])} to go on after it" * (len(job_ids) > 1)
 
 
 def _chain(

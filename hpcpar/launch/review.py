@@ -16,7 +16,7 @@ from hpcpar.config.limits import paid_gpus
 from hpcpar.config.seating import gpus_of, nodes_of
 from hpcpar.launch import preflight
 from hpcpar.launch.cost import costs_of, idle_gpus
-from hpcpar.launch.downloads import fetch_missing
+from hpcpar.launch.downloads import fetch_data
 from hpcpar.launch.job import Job, site_to_submit_to
 from hpcpar.launch.launchers import find_mpirun
 
@@ -30,9 +30,7 @@ def review(
 ) -> Review:
     try:
         jobs = Job.read_all(path, site_to_submit_to(site, False, lambda _: None), overrides, account)
-        for job in {repr((job.experiment.data.name, job.experiment.data.root)): job for job in jobs}.values():
-            with job.document.locating():
-                fetch_missing(job.experiment.data, say)
+        fetch_data(jobs, say)
     except InputError as error:
         return _review(None, error.problems)
     findings = preflight.examine(jobs)

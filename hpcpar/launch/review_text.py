@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from hpcpar.config.errors import Problem
 from hpcpar.config.memory import in_units
+from hpcpar.config.plurals import counted
 from hpcpar.config.values import crossed
 from hpcpar.launch.review import Review
 from hpcpar.results.progress import Display
@@ -35,8 +36,8 @@ def show(review: Review, display: Display) -> None:
 
 
 def _show_layout(layout: Review, site: str, display: Display) -> None:
-    gpus = f" with {_counted(layout['gpus'], 'GPU')}" * bool(layout["gpus"])
-    display.say(f"{_counted(layout['ranks'], 'rank')} on {_counted(layout['nodes'], 'node')}{gpus}, site {site}.")
+    gpus = f" with {counted(layout['gpus'], 'GPU')}" * bool(layout["gpus"])
+    display.say(f"{counted(layout['ranks'], 'rank')} on {counted(layout['nodes'], 'node')}{gpus}, site {site}.")
     if layout["ranks"] > 1:
         rows, following = [], 0
         for row in layout["map"]:
@@ -49,14 +50,14 @@ def _show_layout(layout: Review, site: str, display: Display) -> None:
     if memory := layout["memory"]:
         _show_memory(memory, display)
     if idle := layout["idle_gpus"]:
-        display.say(f"Idle, but paid for: {idle} of the {_counted(layout['gpus'], 'GPU')}.")
+        display.say(f"Idle, but paid for: {idle} of the {counted(layout['gpus'], 'GPU')}.")
 
 
 def _show_memory(memory: Review, display: Display) -> None:
     if memory["cuts"]:
         forecast = " This is a forecast: the job measures, and then chooses." * memory["planned"]
         display.say(f"Cuts before: {', '.join(memory['cuts'])}.{forecast}")
-    batches = f"{_counted(memory['microbatches'], 'micro-batch')} of {_counted(memory['samples'], 'sample')}"
+    batches = f"{counted(memory['microbatches'], 'micro-batch')} of {counted(memory['samples'], 'sample')}"
     display.say(f"Estimated memory of each rank of a replica, with {batches}:")
     rows = [
         [
@@ -70,7 +71,7 @@ def _show_memory(memory: Review, display: Display) -> None:
     for fill in filter(None, (memory["device"], memory["host"])):
         key = "gpu_memory" if fill["kind"] == "GPU" else "memory_per_node"
         unknown = f" Set {key} in the site file to compare." * (not fill["capacity"])
-        display.say(f"The fullest {fill['kind']} ({_counted(fill['ranks'], 'rank')}): {_fill(fill)}.{unknown}")
+        display.say(f"The fullest {fill['kind']} ({counted(fill['ranks'], 'rank')}): {_fill(fill)}.{unknown}")
 
 
 def _summary(layout: Review) -> list[str]:
@@ -100,10 +101,6 @@ def _amount(value: float) -> str:
 
 def _values(layout: Review) -> str:
     return ", ".join(f"{key}={value}" for key, value in layout["values"].items())
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{('es' if noun.endswith('ch') else 's') * (count != 1)}"
 
 
 def _span(first: int, last: int) -> str:

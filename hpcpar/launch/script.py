@@ -15,8 +15,8 @@ from pathlib import Path
 from hpcpar.config.errors import InputError
 from hpcpar.config.experiment import Experiment
 from hpcpar.config.placement import Placement
+from hpcpar.config.quantities import slurm_time
 from hpcpar.config.site import Site
-from hpcpar.config.values import slurm_time
 from hpcpar.launch.template import fill_template
 from hpcpar.results.run_directory import RunDirectory, slug
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from hpcpar.config.errors import InputError
 from hpcpar.launch import local, preflight, preparation, queueing, sbatch, slurm
 from hpcpar.launch.arrays import Points, write_arrays
+from hpcpar.launch.downloads import fetch_data
 from hpcpar.launch.job import Job, slurm_is_here
 from hpcpar.launch.launchers import find_mpirun
 from hpcpar.launch.predecessors import Predecessors
@@ -65,7 +66,7 @@ def get_ready(jobs: Sequence[Job], check: bool, display: Display, code: Path | N
         raise InputError(message, place=f"site {site.name}")
     if site.is_local and any(job.experiment.parallel.needs_mpi for job in jobs):
         find_mpirun(site)
-    preparation.fetch_data(jobs, display.say)
+    fetch_data(jobs, display.say)
     for warning in preflight.require_sound(jobs, display.say, code) if check else ():
         display.say(f"Warning: {warning}")
     preparation.warn_of_site(jobs, check, display.say)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from hpcpar.launch import dry_run, preflight
-from hpcpar.launch.downloads import fetch_missing
+from hpcpar.launch.downloads import fetch_data
 from hpcpar.launch.job import Job
 from hpcpar.results.progress import Display
 
@@ -22,8 +22,8 @@ _SAME_MATHS: dict[str, Any] = {
 
 
 def verify(job: Job, full_size: bool, display: Display) -> bool:
+    fetch_data([job], display.say)
     with job.document.locating():
-        fetch_missing(job.experiment.data, display.say)
         size = preflight.require_runnable(job, display.say, shrink=not full_size)
         small, cuts = dry_run.shrink(job, size, _MOST_SAMPLES)
     display.say("Comparing one batch's gradients with one process's: on the CPU, in fp64, without dropout.")

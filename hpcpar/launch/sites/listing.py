@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from hpcpar.config.errors import InputError
-from hpcpar.config.reader import dump
+from hpcpar.config.quantities import slurm_time
+from hpcpar.config.scalars import dump
 from hpcpar.config.site import Site, default_site, site_in
 from hpcpar.config.site_files import SiteFile, config_folder, known_sites
-from hpcpar.config.values import slurm_time
 
 
 def table(rows: list[list[str]]) -> str:

@@ -16,6 +16,7 @@ from hpcpar.config.errors import InputError
 from hpcpar.config.experiment import Experiment
 from hpcpar.config.limits import account_problems, time_limit
 from hpcpar.config.placement import Placement, place
+from hpcpar.config.plurals import plural
 from hpcpar.config.site import Site
 from hpcpar.launch import sbatch, slurm
 from hpcpar.launch.script import render_script
@@ -44,7 +45,7 @@ def run_trial(site: Site, nodes: int | None, out: Path | None, say: Say) -> bool
     if not out and (runs := site.folder("runs")):
         out = runs / default_path(experiment.name).name
     run = _prepare(experiment, site, placement, out)
-    size = f"{placement.ranks} ranks on {nodes} node{'s' * (nodes > 1)}"
+    size = f"{placement.ranks} ranks on {nodes} {plural(nodes, 'node')}"
     if site.is_local:
         say(f"Testing {site.label} with {size}, in {run.path}")
         return _report(site, placement, trial_job.try_site(run), say)

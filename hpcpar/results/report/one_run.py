@@ -7,6 +7,7 @@ from collections import Counter
 
 import numpy as np
 
+from hpcpar.config.plurals import counted
 from hpcpar.results.entries import Entry
 from hpcpar.results.loading import Array
 from hpcpar.results.report import timing, wording
@@ -26,7 +27,7 @@ def describe(entry: Entry) -> Page:
     if usage is not None:
         _, _, verdict, advice = diagnose(usage, entry.settings)
         if (steps := int(np.isin(entry.tables["steps"]["epoch"], entry.steady_epochs).sum())) < _FEW_STEPS:
-            advice = f"This rests on only {wording.counted(steps, 'step')}. Run longer before you act on it."
+            advice = f"This rests on only {counted(steps, 'step')}. Run longer before you act on it."
         elif entry.steady_epochs[0] == 0:
             advice += " This is from the first epoch, which includes warming up."
     sections = [
@@ -62,7 +63,7 @@ def _progress(entry: Entry) -> str:
             "running": "The run is starting, and has taken no step yet.",
         }
         return waiting.get(state, "The run ended before its first step.")
-    taken = wording.counted(steps, "step")
+    taken = counted(steps, "step")
     if state in ("pending", "running"):
         return f"The run has taken {taken}. Where its time goes is known once an epoch has ended."
     return f"The run stopped after {taken}, in its first epoch, so where its time went is not known."
@@ -160,7 +161,7 @@ def _attempts(entry: Entry) -> Section | None:
         return None
     reasons = Counter(reason or "lost" for reason in attempts["reason"][:-1])
     causes = ", ".join(f"{reason} ({times})" for reason, times in reasons.most_common(_MOST_ROWS))
-    note = f"{wording.counted(count - 1, 'restart')}, after: {causes}." if reasons else "The run was never restarted."
+    note = f"{counted(count - 1, 'restart')}, after: {causes}." if reasons else "The run was never restarted."
     rows = [
         [
             str(at + 1),
@@ -191,7 +192,7 @@ def _provenance(entry: Entry) -> list[tuple[str, str]]:
         "Submitted from": attributes.get("submitted_from"),
         "Site": attributes.get("site"),
         "Commit": commit and commit + ", with changes" * bool(attributes.get("git_dirty")),
-        "Devices": "; ".join(f"{name} on {wording.counted(n, 'host')}" for name, n in Counter(hosts.values()).items()),
+        "Devices": "; ".join(f"{name} on {counted(n, 'host')}" for name, n in Counter(hosts.values()).items()),
         "Hosts": ", ".join(hosts),
         "Versions": ", ".join(f"{name} {version}" for name, version in versions.items() if version),
         "Packages": ", ".join(f"{name} {version}" for name, version in packages if not versions.get(name)),

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from hpcpar.config.plurals import counted
 from hpcpar.results.entries import Entry, differences, under
 from hpcpar.results.loading import Array
 from hpcpar.results.report import timing, wording
@@ -170,7 +171,7 @@ def _scaling(entries: Sequence[Entry], key: Callable[..., Keyed]) -> Section:
     rows = [
         [
             key(each.entry),
-            f"{each.base.label}, on {wording.counted(each.base.outcome['ranks'], 'rank')}",
+            f"{each.base.label}, on {counted(each.base.outcome['ranks'], 'rank')}",
             each.kind,
             *(wording.number(each.entry.outcome[name]) for name in ("ranks", "samples_per_second")),
             *(f"{factor:.2f}\N{MULTIPLICATION SIGN}" for factor in (each.speedup, each.ideal)),

@@ -50,10 +50,6 @@ def moment(seconds: float) -> str:
     return NOTHING if math.isnan(seconds) else time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(seconds))
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
 def setting(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:.12g}" if abs(value) < 1e6 else f"{value:.6g}"
