@@ -58,7 +58,8 @@ def summary(job: Path) -> str:
 def starter(job: Path) -> str:
     text = job.read_text(encoding="utf-8")
     blocks = ["\n".join(_opening(text))]
-    for key, value in yaml.compose(text, yaml.SafeLoader).value:
+    root = yaml.compose(text, yaml.SafeLoader)
+    for key, value in root.value if root else ():
         blocks.append("\n".join(_lines(Experiment, key.value, value, text, "")) + _OWN.get(key.value, ""))
     return "\n\n".join(blocks) + "\n" + _END
 

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 import subprocess
 from pathlib import Path
 
@@ -211,7 +212,9 @@ def test_a_run_that_was_taken_away_from_the_cluster_is_not_thought_to_be_queued(
     assert (status.state, status.jobs) == ("interrupted", [])
 
 
-def test_ctrl_c_while_slurm_takes_a_job_does_not_lose_it(cluster, site, tmp_path, monkeypatch):
+def test_ctrl_c_while_slurm_takes_a_job_does_not_lose_it(cluster, site, tmp_path, monkeypatch, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     lines = ["echo 'Your last job 1 was fine'", f'{shutil.which("sbatch")} "$@"', "kill -INT $PPID"]
     (tmp_path / "sbatch").write_text("\n".join(["#!/bin/sh", *lines]))
     (tmp_path / "sbatch").chmod(0o755)
