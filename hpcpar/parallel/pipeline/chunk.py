@@ -20,6 +20,9 @@ from hpcpar.parallel.pipeline.boundary import require_crossable
 from hpcpar.parallel.regions import memory_format
 from hpcpar.parallel.step import Forward, MicroBatch, Score
 
+# torch 2.11 asks a gradient of every tensor that crosses a cut, even of integers. Giving it one is right on any version.
+ALL_GET_GRADIENTS = torch.__version__ < "2.14"
+
 
 class Wire(NamedTuple):
     """A tensor as it travels: contiguous, with its channels moved last if they lie so in memory."""
@@ -34,13 +37,25 @@ class Wire(NamedTuple):
         last = memory_format(tensor) != torch.contiguous_format
         return cls(tuple((tensor.movedim(1, -1) if last else tensor).shape), tensor.dtype, last, tensor.requires_grad)
 
+    @property
+    def gets_gradient(self) -> bool:
+        return self.needs_gradient or ALL_GET_GRADIENTS
+
+    @property
+    def is_disguised(self) -> bool:
+        """Whether these are integers or booleans, whose bits travel as those of fp64 numbers."""
+        return self.gets_gradient and not (self.dtype.is_floating_point or self.dtype.is_complex)
+
     def empty(self, device: torch.device) -> torch.Tensor:
-        return torch.empty(self.shape, dtype=self.dtype, device=device, requires_grad=self.needs_gradient)
+        dtype = torch.float64 if self.is_disguised else self.dtype
+        return torch.empty(self.shape, dtype=dtype, device=device, requires_grad=self.gets_gradient)
 
     def leaving(self, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+        tensor = tensor.long().view(torch.float64) if self.is_disguised else tensor
         return (tensor.movedim(1, -1) if self.channels_last else tensor).to(device).contiguous().detach()
 
     def arriving(self, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+        tensor = tensor.detach().view(torch.int64).to(self.dtype) if self.is_disguised else tensor
         return (tensor.movedim(-1, 1) if self.channels_last else tensor).to(device).detach()
 
 
@@ -58,6 +73,7 @@ class Chunk(nn.Module):
         self.after: Cut | None = None
         self.weights: list[torch.Tensor] = []  # those that get a gradient here
         self.can_defer_weights = False
+        self.loss_dtype = torch.float32
         self.device = device
         self.wire_device = wire_device
         self._layers = layers
@@ -93,7 +109,8 @@ class Chunk(nn.Module):
         inputs = form.fill([tensor.clone() for tensor in tensors], self._tiles)  # the model may change them in place
         outputs = self._compute(microbatch._replace(inputs=inputs), arrived)
         if score:
-            self._rehearsed = arrived, [score(microbatch, outputs)]
+            loss = score(microbatch, outputs)
+            self._rehearsed, self.loss_dtype = (arrived, [loss]), loss.dtype
             return []
         require_crossable(outputs, None)
         form, tensors = pack(outputs, self._tiles)
@@ -120,6 +137,7 @@ class Chunk(nn.Module):
         # meets it, and cannot be trusted with one that meets it twice.
         self.can_defer_weights = self.before is None or (
             sum(used) == sum(tensor.requires_grad for tensor in outputs)
+            and (all(self.before.used) or not ALL_GET_GRADIENTS)
             and all(root in from_inputs for root in roots)
             and all(len(users) == 1 for node, users in consumers.items() if node not in from_inputs)
         )
@@ -162,7 +180,7 @@ class _Leave(torch.autograd.Function):
     def forward(ctx: Any, chunk: Any, anchor: torch.Tensor, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         ctx.chunk, wires = chunk, chunk.after.wires
         sent = tuple(wire.leaving(tensor, chunk.wire_device) for wire, tensor in zip(wires, tensors, strict=True))
-        ctx.mark_non_differentiable(*(t for wire, t in zip(wires, sent, strict=True) if not wire.needs_gradient))
+        ctx.mark_non_differentiable(*(t for wire, t in zip(wires, sent, strict=True) if not wire.gets_gradient))
         return sent
 
     @staticmethod

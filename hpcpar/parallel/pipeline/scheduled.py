@@ -6,7 +6,6 @@ a short last batch, goes to an executor of ours, and so does validation.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
@@ -17,7 +16,7 @@ from torch.distributed import pipelining
 from torch.utils._pytree import tree_leaves
 
 from hpcpar.config.schedules import Schedule
-from hpcpar.parallel.pipeline.chunk import Chunk, Cut
+from hpcpar.parallel.pipeline.chunk import ALL_GET_GRADIENTS, Chunk, Cut
 from hpcpar.parallel.step import MicroBatch, Score, Step
 from hpcpar.runtime.capacity import time_exchange
 from hpcpar.runtime.clock import Clock
@@ -114,7 +113,9 @@ class ScheduledStep:
                 len(self.ranks),
                 chunk.wire_device,
                 input_args=tuple(wire.empty(meta) for wire in chunk.before.wires) if chunk.before else torch.zeros(1),
-                output_args=tuple(wire.empty(meta) for wire in chunk.after.wires) if chunk.after else torch.zeros(()),
+                output_args=tuple(wire.empty(meta) for wire in chunk.after.wires)
+                if chunk.after
+                else torch.zeros((), dtype=chunk.loss_dtype),
                 group=self.group.handle,
                 # With a builder, torch takes the whole backward pass at once, and leaves us the weights' turn.
                 dw_builder=None if chunk.can_defer_weights else lambda: lambda: None,
@@ -135,13 +136,22 @@ class _Stage(pipelining.PipelineStage):
         with self._computing():
             return super().forward_one_chunk(*args, **kwargs)
 
-    def backward_one_chunk(self, *args: Any, **kwargs: Any) -> None:
+    def backward_one_chunk(self, microbatch: int, *args: Any, **kwargs: Any) -> None:  # type: ignore[override]
         with self._computing():
-            super().backward_one_chunk(*args, **kwargs)
+            super().backward_one_chunk(microbatch, *args, **kwargs)
+        if ALL_GET_GRADIENTS and isinstance(self.submod, Chunk) and self.submod.before:
+            self.bwd_cache[microbatch] = tuple(
+                wire.empty(self.device).detach().zero_() if gradient is None else gradient
+                for wire, gradient in zip(self.submod.before.wires, self.bwd_cache[microbatch], strict=True)
+            )
 
     def backward_weight_one_chunk(self, *args: Any, **kwargs: Any) -> None:
         with self._computing():
             super().backward_weight_one_chunk(*args, **kwargs)
+
+    def _get_init_p2p_neighbors_ops(self) -> list[Any]:
+        """At the turn of a V a rank is its own neighbour, and gloo cannot send to itself."""
+        return [each for each in super()._get_init_p2p_neighbors_ops() if each.group_peer != self.group_rank]
 
     @contextmanager
     def _computing(self) -> Iterator[None]:
@@ -154,4 +164,4 @@ class _Stage(pipelining.PipelineStage):
 
 
 def _gradient_bytes(cut: Cut) -> int:
-    return sum(math.prod(wire.shape) * wire.dtype.itemsize for wire in cut.wires if wire.needs_gradient)
+    return sum(wire.empty(torch.device("meta")).nbytes for wire in cut.wires if wire.gets_gradient)
