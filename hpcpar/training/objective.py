@@ -24,11 +24,12 @@ from hpcpar.training.metrics import Metrics, Sums
 from hpcpar.training.precision import Precision
 
 _SUMS = ("loss", "weight", "correct", "labels")
+_NO_LAYERS = nn.Identity()
 
 
 @dataclass
 class Tally:
-    """One rank's part of some sums. They stay on the device until they are read."""
+    """One rank's part of some sums. On a GPU they stay there until they are read; on a CPU, numbers are quicker."""
 
     loss: Any = 0.0
     weight: Any = 0.0
@@ -102,7 +103,7 @@ class Objective:
         if self.by_labels and _has_classes_last_in_memory(outputs, targets):
             # torch's losses would copy a language model's scores into another order, where they are much slower.
             outputs, targets = outputs.movedim(1, -1).flatten(0, -2), targets.flatten()
-        with explaining(nn.Identity(), outside="the loss"):
+        with explaining(_NO_LAYERS, outside="the loss"):
             with self._precision.autocast():
                 loss = self._criterion(outputs, targets.long() if self.by_labels else targets)
             if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
@@ -110,8 +111,10 @@ class Objective:
             weight = self._weight(targets, microbatch.samples)
             if _classifies(outputs, targets):
                 self._count_correct(outputs.detach(), targets.long(), tally)
-        total = loss.reshape(()) * ((1 if self.by_labels else microbatch.samples) / self._tiles)
-        tally.loss += total.detach().double()
+        total = loss.reshape(()) if loss.ndim else loss
+        if (factor := (1 if self.by_labels else microbatch.samples) / self._tiles) != 1:
+            total = total * factor
+        tally.loss += total.item() if total.is_cpu else total.detach().double()
         tally.weight += weight / self._tiles
         self.metrics.measure(microbatch, returned, self._precision, self._tiles, tally.metrics)
         return total
@@ -131,7 +134,8 @@ class Objective:
             counted = (targets >= 0) & (targets < outputs.shape[1]) & (targets != ignored)
             correct = correct & counted
             tally.labels += counted.sum()
-        tally.correct += correct.sum()
+        count = correct.sum()
+        tally.correct += count.item() if count.is_cpu else count
 
     def _require_matching(self, outputs: Any, targets: Any) -> None:
         if (self.by_labels or type(self._criterion) is nn.MSELoss) and not isinstance(outputs, torch.Tensor):

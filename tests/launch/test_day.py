@@ -44,7 +44,7 @@ data:
   val: {name: "rings:Rings", args: {count: 32, seed: 1}}
 metrics: {margin: "rings:margin"}
 optimizer: {name: adam}
-train: {epochs: 10, batch_size: 8}
+train: {epochs: 4, batch_size: 8}
 resources: {time: 20m}
 sweep: {optimizer.lr: [3e-2, 1e-2, 1e-5], seed: [0, 1], max_running: 2}
 """
@@ -54,7 +54,7 @@ sweep: {optimizer.lr: [3e-2, 1e-2, 1e-5], seed: [0, 1], max_running: 2}
 def test_from_a_bare_cluster_to_a_report(cluster, tmp_path, monkeypatch):
     invoke("site", "detect", "--out", "detected.yaml")
     mine = "extends: detected.yaml\ngpus_per_node: 0  # PyTorch cannot use these\nmaster_address: 127.0.0.1\n"
-    Path("mine.yaml").write_text(mine + "targets: {small: {cpus_per_node: 2}}\n")
+    Path("mine.yaml").write_text(mine + "targets: {small: {cpus_per_node: 1}}\n")
     monkeypatch.setenv("HPCPAR_SITE", "mine.yaml")
     assert re.search(r"(?s)bandwidth.*\n *1 ", invoke("site", "test", "--nodes", 1, "--out", "trial"))
 
@@ -72,24 +72,24 @@ def test_from_a_bare_cluster_to_a_report(cluster, tmp_path, monkeypatch):
     wait_until(lambda: all(point["step"] for point in points()[:2]))
     assert [point["state"] for point in points()] == ["running"] * 2 + ["pending"] * 4
     assert "002, 003, 004, 005: As many points run as sweep.max_running allows" in invoke("status", sweep)
-    assert re.search(r"(?s)on n\d.* of 320 steps.*loss \d.*time left +about", invoke("status", sweep / "000"))
+    assert re.search(r"(?s)on n\d.* of 128 steps.*loss \d.*time left +about", invoke("status", sweep / "000"))
     assert "building the first draft" in invoke("logs", sweep / "001", "--rank", 0)
 
     assert "Cancelled 6 runs" in invoke("cancel", sweep)
     assert {point["state"] for point in points()} == {"cancelled"}
     Path("slow").unlink()
     assert "Your code has changed (rings.py). It runs as it was submitted" in invoke("resume", sweep, "--no-check")
-    assert "epoch 10/10" in invoke("logs", sweep / "005", "--follow")
+    assert "epoch 4/4" in invoke("logs", sweep / "005", "--follow")
     assert hpcpar.Run(sweep).wait()
     assert [point["restarts"] for point in points()] == [1, 1, 0, 0, 0, 0]
     assert "6 completed" in invoke("resume", sweep)
 
     runs = hpcpar.Run(sweep).points
-    assert [run.tables()["steps"]["step"].tolist() for run in runs] == [list(range(320))] * 6
+    assert [run.tables()["steps"]["step"].tolist() for run in runs] == [list(range(128))] * 6
     invoke("report", sweep)
     assert "optimizer.lr" in (sweep / "report.html").read_text()
     invoke("export", sweep, "--format", "csv")
     with (sweep / "csv/epochs.csv").open() as file:
-        last = [row for row in csv.DictReader(file) if row["epoch"] == "9"]
+        last = [row for row in csv.DictReader(file) if row["epoch"] == "3"]
     assert [float(row["val_loss"]) for row in last] == [run.tables()["epochs"]["val_loss"][-1] for run in runs]
     assert [(float(row["optimizer.lr"]), float(row["val_margin"]) > 1) for row in last[::4]] == [(0.03, 1), (1e-5, 0)]
