@@ -22,8 +22,8 @@ from hpcpar.config.datasets import PUBLIC
 from hpcpar.config.experiment import read_experiment
 from hpcpar.config.starter import jobs
 from hpcpar.launch.job import Job
-from hpcpar.training.check import check
 
+from support.checks import check
 from support.commands import ROOT, invoke
 
 FOLDERS = ("jobs", "schemas", "site-configs", "templates")

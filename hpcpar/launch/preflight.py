@@ -1,4 +1,4 @@
-"""Finds on the login node what would fail on the nodes. What only torch can see, it asks `training.checker`."""
+"""Finds on the login node what would fail on the nodes. What only torch can see, it asks `training.checking`."""
 
 from __future__ import annotations
 
@@ -104,7 +104,7 @@ def _ask(questions: list[Question], job: Job, code: Path | None) -> list[Finding
     with tempfile.TemporaryDirectory(prefix="hpcpar-check-") as name:
         asked, answered, log = (Path(name, file) for file in ("questions", "answers", "check.log"))
         asked.write_bytes(pickle.dumps(questions))
-        command = [sys.executable, "-m", "hpcpar.training.checker", str(asked), str(answered)]
+        command = [sys.executable, "-m", "hpcpar.training.checking", str(asked), str(answered)]
         environment = {"OMP_NUM_THREADS": "2", **os.environ, **job.site.portable_env}  # a login node is shared
         environment |= {"HPCPAR_CODE": str(code)} if code else {}
         with log.open("wb") as output:

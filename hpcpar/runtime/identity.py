@@ -24,6 +24,13 @@ class Identity:
     local_rank: int
     started: int | None  # how many ranks the launcher started, if it says
 
+    def require_started(self, ranks: int) -> None:
+        if self.started not in (None, ranks):
+            raise RunError(
+                f"The launcher started {self.started} ranks, but the job has {ranks}. "
+                "In the site's launcher command, write {ranks} for their number."
+            )
+
 
 def identify(environment: Mapping[str, str]) -> Identity:
     for rank, local_rank, size in _VARIABLES:

@@ -12,7 +12,7 @@ import os
 import pickle
 import resource
 import socket
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -120,10 +120,6 @@ class World:
         if is_new:  # NCCL connects at a group's first operation, which all must join, as they would not join a halo's
             group.wait_for_all(self.device)
         return group
-
-    def split(self, partition: Iterable[Sequence[int]], on_host: bool = False) -> Group:
-        """This rank's group among these. Where it is known which that is, `group` saves the search."""
-        return self.group(next((ranks for ranks in partition if self.rank in ranks), ()), on_host)
 
     def gather(self, content: Any) -> list[Any]:
         """On the first rank, each different object that some rank has, in any order. The others get only their own."""

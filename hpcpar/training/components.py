@@ -22,7 +22,7 @@ from hpcpar.data.source import IGNORED
 from hpcpar.data.split import Split
 from hpcpar.models import catalog
 from hpcpar.training.initial import load_initial_weights
-from hpcpar.training.outputs import count_outputs
+from hpcpar.training.traits import count_outputs
 
 Criterion = Callable[[Any, Any], torch.Tensor]
 

@@ -24,7 +24,7 @@ from hpcpar.parallel.replicas.sync import GradientSum, Sync
 from hpcpar.parallel.replicas.tickets import Tickets
 from hpcpar.parallel.step import MicroBatch
 from hpcpar.runtime.world import World
-from hpcpar.training import components, surveying, tuning
+from hpcpar.training import components, traits, tuning
 from hpcpar.training.agreement import require_same_data
 from hpcpar.training.faults import Injector, plan_faults
 from hpcpar.training.feed import Feed, Intake
@@ -38,6 +38,7 @@ from hpcpar.training.rates import Rates
 from hpcpar.training.reporting import Reporter, Send
 from hpcpar.training.stages import Division, Holding, Owners
 from hpcpar.training.stepping import StepBuilder
+from hpcpar.training.surveying import Surveyor
 
 
 def compose(experiment: Experiment, world: World, send: Send, stored_plan: str | None = None) -> Trainer:
@@ -59,7 +60,7 @@ class _Composer:
         require_same_data(self.splits, self.layout, world)
         inputs, targets = self.splits["train"].example()
         model = components.build_model(experiment, self.splits["train"], inputs, self.precision.dtype)
-        surveying.require_splittable_batch(experiment, model)
+        traits.require_splittable_batch(experiment, model)
         self.division = Division(model, experiment)
         self.channels_last, self.in_torch = world.tell(self._decide(inputs) if world.rank == 0 else None)
         self.objective = Objective(
@@ -119,11 +120,11 @@ class _Composer:
         if channels_last is None:
             parts = self.layout.replicas * experiment.microbatches * train.accumulate * self.layout.widths[0]
             channels_last = tuning.suits_channels_last(model, example, train.batch_size / parts, self.precision)
-        return channels_last, surveying.runs_in_torch(experiment, model, example)
+        return channels_last, traits.runs_in_torch(experiment, model, example)
 
     def _plan(self, stored: str | None) -> Plan:
         world, train, seats = self.world, self.splits["train"], self.layout.replica_size
-        surveyor = surveying.Surveyor(self.experiment, self.precision, self.objective, self.channels_last, world.clock)
+        surveyor = Surveyor(self.experiment, self.precision, self.objective, self.channels_last, world.clock)
         intake = Intake(self.layout, Role(0, 0), surveyor.tiling, self.precision, self.channels_last)
 
         def read(samples: int) -> MicroBatch:

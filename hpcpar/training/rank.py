@@ -66,11 +66,7 @@ def _log_to(path: Path) -> None:
 def _work(run: RunDirectory, contact: dict[str, Any], identity: Identity, channel: Channel) -> None:
     experiment, placement = read_experiment(run.experiment)[0], Placement(**contact["placement"])
     rank, size = identity.rank, placement.ranks
-    if identity.started not in (None, size):
-        raise RunError(
-            f"The launcher started {identity.started} ranks, but the job has {size}. "
-            "In the site's launcher command, write {ranks} for their number."
-        )
+    identity.require_started(size)
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(identity.local_rank), WORLD_SIZE=str(size))  # for users' code
     os.environ[saved_code.VARIABLE] = contact["code"]
     if contact["code"] and rank == 0:

@@ -22,7 +22,7 @@ from hpcpar.config.values import crossed
 from hpcpar.results.tables import Row
 from hpcpar.runtime.errors import RunError
 from hpcpar.runtime.world import World
-from hpcpar.training import surveying
+from hpcpar.training import traits
 from hpcpar.training.feed import Portion
 from hpcpar.training.hardware import describe_devices
 from hpcpar.training.objective import Objective, Tally
@@ -58,8 +58,8 @@ class Reporter:
         if self._world.rank == 0:
             values = {
                 "setup": _in_words(experiment, self._layout, plan, self._world),
-                "warnings": "\n".join([*surveying.warnings(experiment, model), *[_TOO_LARGE] * (not plan.fits)]),
-                "batch_norm": bool(surveying.batch_norms(model)),
+                "warnings": "\n".join([*traits.warnings(experiment, model), *[_TOO_LARGE] * (not plan.fits)]),
+                "batch_norm": bool(traits.batch_norms(model)),
                 "epochs": experiment.train.epochs,
                 "steps_per_epoch": steps_per_epoch,
                 "cuts": ", ".join(plan.cuts),

@@ -65,11 +65,7 @@ def _look_around(placement: Placement, identity: Identity, channel: Channel) -> 
         cores=sorted(cores.allowed_cores()),
         visible=visible,
     )
-    if identity.started not in (None, placement.ranks):
-        raise RunError(
-            f"The launcher started {identity.started} ranks, but the job has {placement.ranks}. "
-            "In the site's launcher command, write {ranks} for their number."
-        )
+    identity.require_started(placement.ranks)
     if placement.ranks_per_gpu and visible and not placement.local:
         channel.send("found", gpu=choose_gpu(visible, identity.local_rank, placement.ranks_per_gpu).name)
 
@@ -88,7 +84,8 @@ def _try_torch(placement: Placement, identity: Identity, channel: Channel, addre
     rank, size = identity.rank, placement.ranks
     world = World(rendezvous(channel, address, rank), rank, size, binding, Clock(binding.device))
     # Half the job away, a rank's peer is on another node. All pairs send at once, as they do in training.
-    pair = world.split([(first, first + size // 2) for first in range(size // 2)])
+    half = size // 2
+    pair = world.group((rank % half, rank % half + half) if half else ())
     tensor = torch.zeros(_BYTES // 4, device=binding.device)
     if pair.size > 1:
         speed = _bytes_per_second(lambda: pair.all_reduce(tensor)[0].item())

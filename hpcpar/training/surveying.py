@@ -1,4 +1,4 @@
-"""What can be learnt about a model before it trains, without changing it."""
+"""Measures a model's layers for the planner, without changing the model."""
 
 from __future__ import annotations
 
@@ -7,16 +7,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
-import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
-from hpcpar.config.errors import InputError
 from hpcpar.config.experiment import Experiment
 from hpcpar.config.layout import Layout
-from hpcpar.config.pipelines import beyond_torch, needs_torch
 from hpcpar.parallel.pipeline.profiling import Layer, Profiler
 from hpcpar.parallel.pipeline.splitting import Layers
 from hpcpar.parallel.replicas.batchnorm import SyncBatchNorm
@@ -24,73 +19,13 @@ from hpcpar.parallel.spatial.tensor import Tiling, explaining
 from hpcpar.parallel.step import MicroBatch
 from hpcpar.runtime.clock import Clock
 from hpcpar.runtime.group import Rehearsal
-from hpcpar.runtime.meta import copy_to, meta_batch, meta_module
-from hpcpar.runtime.randomness import host_state, rewinding
+from hpcpar.runtime.meta import copy_to
 from hpcpar.training import components, tuning
 from hpcpar.training.objective import Objective, Tally
 from hpcpar.training.precision import Precision
 
 _MOST_SWEEPS, _SWEEPING_SECONDS = 4, 10.0
 _WORTH_REPEATING = 0.03  # seconds for a micro-batch
-
-
-def batch_norms(model: nn.Module) -> list[str]:
-    """The layers whose results, or running statistics, depend on which samples share a micro-batch."""
-    return [
-        name
-        for name, module in model.named_modules()
-        if isinstance(module, _BatchNorm) or (isinstance(module, _NormBase) and module.track_running_stats)
-    ]
-
-
-def require_splittable_batch(experiment: Experiment, model: nn.Module) -> None:
-    if experiment.parallel.pipeline.microbatches == "auto" and (norms := batch_norms(model)):
-        raise InputError(
-            f"The layer {norms[0]} takes statistics over each micro-batch, so their number changes the result. "
-            "Write a number, or use GroupNorm.",
-            "parallel.pipeline.microbatches",
-        )
-    if any(isinstance(module, nn.SyncBatchNorm) for module in model.modules()):
-        message = (
-            "nn.SyncBatchNorm would wait for ranks that run other layers. Use BatchNorm, with train.sync_batchnorm."
-        )
-        raise InputError(message, "model")
-
-
-def warnings(experiment: Experiment, model: nn.Module) -> list[str]:
-    parallel = experiment.parallel
-    if parallel.dbs and parallel.replicas > 1 and not experiment.train.sync_batchnorm and (norms := batch_norms(model)):
-        return [
-            f"The layer {norms[0]} takes statistics over a replica's share, so under DBS the result depends on the "
-            "shares. Set train.sync_batchnorm, or use GroupNorm (model.args.norm: group in a built-in model)."
-        ]
-    return []
-
-
-def runs_in_torch(experiment: Experiment, model: nn.Module, example: Any) -> bool:
-    """Whether torch.distributed.pipelining can run the pipeline. A schedule that needs it is refused if not."""
-    pipeline = experiment.parallel.pipeline
-    if pipeline.stages == 1 or pipeline.schedule == "gems" or beyond_torch(experiment):
-        return False
-    if pipeline.fixed_shapes or _keeps_its_shapes(model, example):
-        return True
-    if pipeline.chunks > pipeline.stages:
-        reason = "this model may change them (if it does not, set parallel.pipeline.fixed_shapes)"
-        raise InputError.of([needs_torch(pipeline.schedule, reason)])
-    return False
-
-
-def _keeps_its_shapes(model: nn.Module, example: Any) -> bool:
-    """A model that runs without values, and draws no number on the host, cannot branch on either."""
-    with rewinding(torch.device("cpu")), torch.no_grad():
-        before = host_state()
-        try:
-            copy = meta_module(model).train()
-            with torch.device("meta"):
-                copy(meta_batch(example))
-        except Exception:
-            return False
-        return host_state() == before
 
 
 @dataclass

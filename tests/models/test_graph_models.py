@@ -3,9 +3,10 @@ import pytest
 import torch
 
 from hpcpar.config.errors import InputError
-from hpcpar.training import check, components
+from hpcpar.training import components
 
 from support import experiments, ranks
+from support.checks import check
 
 NODES = 37
 RANDOM = np.random.default_rng(0)
@@ -81,7 +82,7 @@ def test_pipelines_and_replicas_train_as_one_rank_does(experiment, model, args, 
 
 
 def test_graphsage_is_cut_without_advice(experiment):
-    check.check(experiment("graphsage", {}, {"parallel.pipeline.stages": 2}))
+    check(experiment("graphsage", {}, {"parallel.pipeline.stages": 2}))
 
 
 @pytest.mark.parametrize(

@@ -9,9 +9,10 @@ from torch import nn
 from hpcpar.config.errors import InputError
 from hpcpar.config.findings import Question
 from hpcpar.models.lenet import lenet
-from hpcpar.training.check import check, examine
+from hpcpar.training.checking.examining import examine
 from hpcpar.training.stages import Division
 
+from support.checks import check
 from support.experiments import experiment
 
 

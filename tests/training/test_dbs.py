@@ -9,10 +9,10 @@ from torch.nn import functional as F
 
 from hpcpar.config.errors import InputError
 from hpcpar.models.transformer import transformer
-from hpcpar.training.check import check
 from hpcpar.training.faults import plan_faults
 
 from support import lab, oracle
+from support.checks import check
 from support.experiments import experiment, settings
 from support.ranks import train
 

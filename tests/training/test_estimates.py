@@ -8,7 +8,7 @@ from hpcpar.config.findings import Question
 from hpcpar.config.imports import resolve
 from hpcpar.config.site import Site
 from hpcpar.launch.job import Job
-from hpcpar.training.check import examine
+from hpcpar.training.checking.examining import examine
 
 from support.experiments import experiment, write
 

@@ -7,10 +7,10 @@ from hpcpar.config.changes import unmeant_changes
 from hpcpar.config.errors import InputError
 from hpcpar.config.layout import Layout
 from hpcpar.results import checkpoints
-from hpcpar.training.check import check
 
 from support import lab, oracle
 from support.attempts import attempt, both_ways, rows, whole_and_in_pieces
+from support.checks import check
 from support.experiments import experiment, settings
 from support.ranks import RankError, over_mpi, run_ranks, train
 

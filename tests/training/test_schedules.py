@@ -9,10 +9,10 @@ from torch.distributed import pipelining
 
 from hpcpar.config.errors import InputError
 from hpcpar.config.schedules import SCHEDULES
-from hpcpar.training.check import check
 from hpcpar.training.compose import compose
 
 from support import oracle
+from support.checks import check
 from support.experiments import experiment, settings
 from support.ranks import RankError, run_ranks, train
 

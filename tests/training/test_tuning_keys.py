@@ -10,11 +10,11 @@ from hpcpar.config.errors import InputError
 from hpcpar.config.layout import Layout
 from hpcpar.runtime.group import Rehearsal
 from hpcpar.training import tuning
-from hpcpar.training.check import check
 from hpcpar.training.precision import LossScale
 
 from support import oracle, ranks
 from support.attempts import attempt
+from support.checks import check
 from support.experiments import experiment, settings
 
 

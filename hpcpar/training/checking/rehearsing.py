@@ -29,10 +29,10 @@ from hpcpar.runtime.clock import Clock
 from hpcpar.runtime.group import Rehearsal
 from hpcpar.runtime.meta import meta_batch
 from hpcpar.training import components
+from hpcpar.training.checking.hollow import META, hollowed
+from hpcpar.training.checking.mimicry import Ledger, Likeness
 from hpcpar.training.feed import tile_region
-from hpcpar.training.hollow import META, hollowed
 from hpcpar.training.metrics import Metrics
-from hpcpar.training.mimicry import Ledger, Likeness
 from hpcpar.training.objective import Objective, Tally
 from hpcpar.training.planning import candidate_cuts, choose
 from hpcpar.training.precision import Precision

@@ -21,11 +21,11 @@ from hpcpar.config.site import Site
 from hpcpar.parallel.pipeline.allocations import tensors_in
 from hpcpar.parallel.pipeline.loads import in_flight
 from hpcpar.training import components, tuning
-from hpcpar.training.hollow import META
-from hpcpar.training.mimicry import Likeness
+from hpcpar.training.checking.hollow import META
+from hpcpar.training.checking.mimicry import Likeness
+from hpcpar.training.checking.rehearsing import Cost, Rehearser, Subject
 from hpcpar.training.planning import MICROBATCHES_FOR_A_CHUNK, USABLE_MEMORY
 from hpcpar.training.precision import Precision
-from hpcpar.training.rehearsing import Cost, Rehearser, Subject
 
 _CONTEXT = 600 * 2**20  # that CUDA and NCCL take on a GPU; an allowance, not a measurement
 _KERNELS = 50 * 2**20  # of the libraries that a rank pages in once it computes and communicates

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
 
 import psutil
 import torch
@@ -21,25 +20,19 @@ from hpcpar.config.values import crossed
 from hpcpar.parallel.pipeline.allocations import tensors_in
 from hpcpar.parallel.regions import fits
 from hpcpar.runtime.meta import meta_batch
-from hpcpar.training import components, fitting, surveying
-from hpcpar.training.excuses import blamed, in_words, lacks_a_gpu, require_excusable, try_for_real
-from hpcpar.training.footprint import Estimator
-from hpcpar.training.hollow import META, example_of, hollow_model
-from hpcpar.training.labels import require_known_labels
+from hpcpar.training import components, traits
+from hpcpar.training.checking import fitting
+from hpcpar.training.checking.excuses import blamed, in_words, lacks_a_gpu, require_excusable, try_for_real
+from hpcpar.training.checking.footprint import Estimator
+from hpcpar.training.checking.hollow import META, example_of, hollow_model
+from hpcpar.training.checking.labels import require_known_labels
+from hpcpar.training.checking.rehearsing import Rehearser, Subject
 from hpcpar.training.metrics import Metrics, build_metrics
 from hpcpar.training.precision import Precision
 from hpcpar.training.rates import Rates
-from hpcpar.training.rehearsing import Rehearser, Subject
 
 _ODD_SAMPLES = 7  # a number that no other dimension is likely to have
 _SMALL_SIDES = {2: (128, 256, 512), 3: (32, 64, 128)}  # tried in turn, for images and for volumes
-
-
-def check(experiment: Experiment, shrink: bool = False) -> dict[str, Any]:
-    """Raise what is wrong, and return `warnings`. With `shrink`, also a smaller image `size` that the model accepts."""
-    findings = examine(Question(experiment, None, shrink))
-    findings.require_sound()
-    return {"size": findings.size, "warnings": [warning.message for warning in findings.warnings]}
 
 
 def examine(question: Question) -> Findings:
@@ -108,13 +101,13 @@ class _Examination:
                 Rates(experiment.optimizer.lr_schedule, optimizer, experiment.train.epochs, steps)
         if model is None or not examples or not scores:
             return None
-        self.findings.warnings += [Problem(text, "parallel.dbs") for text in surveying.warnings(experiment, model)]
+        self.findings.warnings += [Problem(text, "parallel.dbs") for text in traits.warnings(experiment, model)]
         return Subject(model, splits, examples)
 
     def rehearse(self, subject: Subject) -> None:
         experiment, findings = self.experiment, self.findings
         with self.noting("model"):
-            surveying.require_splittable_batch(experiment, subject.model)
+            traits.require_splittable_batch(experiment, subject.model)
         rehearser = Rehearser(experiment, subject)
         samples = rehearser.samples(experiment.microbatches)
         try:
@@ -194,7 +187,7 @@ def _run_layout(rehearser: Rehearser) -> None:
     """Training and evaluation, at each size of micro-batch that may fail in a way of its own."""
     experiment, subject, layout = rehearser.experiment, rehearser.subject, rehearser.layout
     cuts, samples = _workable_cuts(rehearser), rehearser.samples(experiment.microbatches)
-    surveying.runs_in_torch(experiment, subject.model, rehearser.precision.place(subject.examples["train"][0]))
+    traits.runs_in_torch(experiment, subject.model, rehearser.precision.place(subject.examples["train"][0]))
     rehearser.division.owners(cuts)
     rehearser.run(cuts, samples)
     for split in subject.splits.keys() - {"train"}:
@@ -202,7 +195,7 @@ def _run_layout(rehearser: Rehearser) -> None:
     if layout.local_replicas > 1:
         rehearser.run(cuts, _ODD_SAMPLES)
     left = len(subject.splits["train"]) % experiment.train.batch_size
-    if left and layout.replicas == 1 and samples > 1 and left % samples == 1 and surveying.batch_norms(subject.model):
+    if left and layout.replicas == 1 and samples > 1 and left % samples == 1 and traits.batch_norms(subject.model):
         try:
             rehearser.run(cuts, 1)
         except ValueError as error:

@@ -1,4 +1,4 @@
-"""The program behind `launch.preflight`: `python -m hpcpar.training.checker QUESTIONS ANSWERS`."""
+"""The program behind `launch.preflight`: `python -m hpcpar.training.checking QUESTIONS ANSWERS`."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from hpcpar.runtime.startup import importing_torch
 def main(questions: str, answers: str) -> None:
     del sys.argv[1:]  # the user's modules may parse it
     with importing_torch():
-        from hpcpar.training.check import examine
+        from hpcpar.training.checking.examining import examine
 
     findings = []
     for question in pickle.loads(Path(questions).read_bytes()):

@@ -1,4 +1,4 @@
-"""Finds labels that the model has no output for. On a GPU, one would end the job with an obscure assertion."""
+"""Looks through each split for labels that the model has no output for, before a rank comes to read one."""
 
 from __future__ import annotations
 
@@ -9,27 +9,21 @@ import numpy as np
 import torch
 
 from hpcpar.config.errors import InputError
+from hpcpar.data.labels import Labels
 from hpcpar.data.order import permutation
 from hpcpar.data.own import OwnDataset
 from hpcpar.data.split import Split
-from hpcpar.training.hollow import is_large, thumbnails
+from hpcpar.training.checking.hollow import is_large, thumbnails
 
 _MOST_SAMPLES, _SECONDS = 256, 0.5  # of a split whose labels come only with its inputs
 _MOST_AT_HAND = 20_000
 
 
 def require_known_labels(splits: dict[str, Split], classes: int, ignored: int) -> None:
+    judge = Labels(wanted=True, ignored=ignored, outputs=classes)
     for name, split in splits.items():
         for labels in _some_labels(split):
-            wrong = labels[((labels < 0) | (labels >= classes)) & (labels != ignored)]
-            if len(wrong):
-                label = int(wrong.max())
-                fix = f"Give the model {label + 1} or more, or set" if label > 0 else "Set"
-                raise InputError(
-                    f"The {name} split has the label {label}, and the model has outputs for 0 to {classes - 1}. "
-                    f"{fix} loss.args.ignore_index to {label} if that label is to be left out.",
-                    "model.args" if label > 0 else "loss",
-                )
+            judge.check(labels, name)
     source = splits["train"].source
     if isinstance(source, OwnDataset) or source.labels(np.arange(1)) is not None:
         return  # the first may have to read everything to answer, and the second has shown its labels

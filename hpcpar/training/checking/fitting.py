@@ -15,9 +15,9 @@ from hpcpar.config.layout import Layout
 from hpcpar.config.memory import ERROR, Estimate
 from hpcpar.config.placement import place
 from hpcpar.config.values import crossed
-from hpcpar.training import surveying
-from hpcpar.training.footprint import Estimator
-from hpcpar.training.rehearsing import Rehearser
+from hpcpar.training import traits
+from hpcpar.training.checking.footprint import Estimator
+from hpcpar.training.checking.rehearsing import Rehearser
 
 Changes = dict[str, Any]
 
@@ -52,7 +52,7 @@ def suggest(estimator: Estimator, estimate: Estimate, rehearse: Callable[[Rehear
         else:
             return None
     placement, caveat = place(experiment, site), ""
-    if "train.accumulate" in changes and surveying.batch_norms(estimator.subject.model):
+    if "train.accumulate" in changes and traits.batch_norms(estimator.subject.model):
         caveat = f"BatchNorm then sees {estimate.samples} samples at a time, which changes the result."
     return Suggestion(changes, placement.ranks, placement.nodes, estimate.device.bytes, caveat)
 
@@ -93,7 +93,7 @@ def _fewer_activations(
     estimator: Estimator, experiment: Experiment, estimate: Estimate, factor: float
 ) -> Iterator[Changes]:
     layout, train = Layout.of(experiment.parallel), experiment.train
-    least = layout.local_replicas * (2 if surveying.batch_norms(estimator.subject.model) else 1)
+    least = layout.local_replicas * (2 if traits.batch_norms(estimator.subject.model) else 1)
     parts = [n for n in range(2, estimate.samples // least + 1) if estimate.samples % n == 0]
     if parts and (enough := [n for n in parts if n >= factor]):
         yield {"train.accumulate": train.accumulate * enough[0]}

@@ -13,9 +13,9 @@ from hpcpar.config.errors import InputError, Problem
 from hpcpar.parallel.pipeline.allocations import tensors_in
 from hpcpar.parallel.step import MicroBatch
 from hpcpar.training import components
+from hpcpar.training.checking.rehearsing import Rehearser
 from hpcpar.training.objective import Objective, Tally
 from hpcpar.training.precision import Precision
-from hpcpar.training.rehearsing import Rehearser
 
 _FEW_WEIGHTS, _FEW_INPUTS, _LITTLE_WORK = 3 * 10**7, 2**19, 10**11  # elements, elements, and their product
 _NEEDS_VALUES = re.compile(r"meta|fake|data.dependent|data pointer|storage|same device", re.IGNORECASE)
