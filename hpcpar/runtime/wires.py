@@ -1,7 +1,7 @@
 """Plain sockets between a few ranks of one machine, for small collectives and halos on the CPU.
 
 gloo hands each message to threads of its own, and while every core computes, those wait for their turn: a tiled model
-then spends more time on its hundreds of BatchNorm statistics than on their layers. Here the calling thread moves the bytes.
+then spends more time on its hundreds of BatchNorm statistics than on their layers. Here the caller moves the bytes.
 """
 
 from __future__ import annotations

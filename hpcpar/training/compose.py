@@ -62,7 +62,8 @@ class _Composer:
         model = components.build_model(experiment, self.splits["train"], inputs, self.precision.dtype)
         traits.require_splittable_batch(experiment, model)
         self.division = Division(model, experiment)
-        self.channels_last, self.in_torch = world.tell(self._decide(inputs) if world.rank == 0 else None)
+        decided = world.tell(self._decide(inputs) if world.rank == 0 else None)
+        self.channels_last, self.in_torch, self.least_share = decided
         self.objective = Objective(
             components.build_criterion(experiment.loss),
             self.precision,
@@ -112,15 +113,16 @@ class _Composer:
         reporter.add_rows("faults", [fault._asdict() for fault in faults])
         return trainer
 
-    def _decide(self, example: Any) -> tuple[bool, bool]:
-        """What all ranks must choose alike: whether images are stored channels-last, and whether torch schedules."""
+    def _decide(self, example: Any) -> tuple[bool, bool, int]:
+        """What all ranks must choose alike: whether images are channels-last, whether torch schedules, DBS's floor."""
         experiment, model, train = self.experiment, self.division.model, self.experiment.train
         example = Precision(train.precision, torch.device("meta")).place(example)
         channels_last = train.channels_last
         if channels_last is None:
             parts = self.layout.replicas * experiment.microbatches * train.accumulate * self.layout.widths[0]
             channels_last = tuning.suits_channels_last(model, example, train.batch_size / parts, self.precision)
-        return channels_last, traits.runs_in_torch(experiment, model, example)
+        in_torch = traits.runs_in_torch(experiment, model, example)
+        return channels_last, in_torch, traits.least_share(experiment, model, example)
 
     def _plan(self, stored: str | None) -> Plan:
         world, train, seats = self.world, self.splits["train"], self.layout.replica_size
@@ -213,7 +215,7 @@ class _Composer:
     def _shares(self) -> Shares:
         parallel, batch, world = self.experiment.parallel, self.experiment.train.batch_size, self.world
         if parallel.dbs:
-            return DynamicShares(batch, parallel.replicas, parallel.dbs, world.everyone)
+            return DynamicShares(batch, parallel.replicas, parallel.dbs, world.everyone, self.least_share)
         if parallel.averaging and self._by_time:
             own = self.layout.replica_ranks(self.layout.role(world.rank).replica)
             return Tickets(batch, parallel.replicas, parallel.averaging.warmup, world.store, own, world.everyone)

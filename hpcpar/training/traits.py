@@ -71,6 +71,14 @@ def warnings(experiment: Experiment, model: nn.Module) -> list[str]:
     return []
 
 
+def least_share(experiment: Experiment, model: nn.Module, example: Any) -> int:
+    """Under DBS. BatchNorm refuses a lone sample that has one value in a channel, as after a linear layer."""
+    parallel, train = experiment.parallel, experiment.train
+    if not (parallel.dbs and batch_norms(model)) or train.sync_batchnorm or _runs_on_meta(model, example, samples=1):
+        return 1
+    return 2 * max(experiment.microbatch_counts) * train.accumulate * parallel.pipeline.local_replicas
+
+
 def runs_in_torch(experiment: Experiment, model: nn.Module, example: Any) -> bool:
     """Whether torch.distributed.pipelining can run the pipeline. A schedule that needs it is refused if not."""
     pipeline = experiment.parallel.pipeline
@@ -86,12 +94,17 @@ def runs_in_torch(experiment: Experiment, model: nn.Module, example: Any) -> boo
 
 def _keeps_its_shapes(model: nn.Module, example: Any) -> bool:
     """A model that runs without values, and draws no number on the host, cannot branch on either."""
-    with rewinding(_CPU), torch.no_grad():
+    with rewinding(_CPU):
         before = host_state()
-        try:
-            copy = meta_module(model).train()
-            with _META:
-                copy(meta_batch(example))
-        except Exception:
-            return False
-        return host_state() == before
+        return _runs_on_meta(model, example, samples=2) and host_state() == before
+
+
+@torch.no_grad()
+def _runs_on_meta(model: nn.Module, example: Any, samples: int) -> bool:
+    try:
+        copy = meta_module(model).train()
+        with _META:
+            copy(meta_batch(example, samples))
+    except Exception:
+        return False
+    return True

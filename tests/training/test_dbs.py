@@ -33,6 +33,18 @@ def test_shares_keep_within_the_cap_are_recorded_and_clipping_comes_after_the_su
     assert tables["steps"]["samples"] == [8, 8, 8, 8, 8, 5] * 3
 
 
+def normed_features():
+    return torch.nn.Sequential(
+        torch.nn.Flatten(), torch.nn.LazyLinear(6), torch.nn.BatchNorm1d(6), torch.nn.Linear(6, 5)
+    )
+
+
+def test_no_replica_gets_a_lone_sample_that_batchnorm_would_refuse():
+    _, tables = train(experiment({**SLOW, "model": {"name": f"{__name__}:normed_features"}}))
+    assert list(shares_of(tables, 1).values()) == [4, 2]
+    assert tables["steps"]["samples"] == [8, 8, 8, 8, 8, 5] * 3
+
+
 def test_shares_follow_an_episode_and_the_episode_is_recorded():
     changes = {
         **SLOW,

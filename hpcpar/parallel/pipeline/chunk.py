@@ -20,7 +20,7 @@ from hpcpar.parallel.pipeline.boundary import require_crossable
 from hpcpar.parallel.regions import memory_format
 from hpcpar.parallel.step import Forward, MicroBatch, Score
 
-# torch 2.11 asks a gradient of every tensor that crosses a cut, even of integers. Giving it one is right on any version.
+# torch 2.11 asks a gradient of every tensor that crosses a cut, even of integers. Giving one is right on any version.
 ALL_GET_GRADIENTS = torch.__version__ < "2.14"
 
 

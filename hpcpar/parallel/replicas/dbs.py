@@ -6,30 +6,44 @@ replica's time: with it, all would seem equally slow.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 
 from hpcpar.config.experiment import Dbs
 from hpcpar.parallel.replicas.pacing import Array, Pacer, fastest_shares
-from hpcpar.parallel.replicas.shares import Shares
+from hpcpar.parallel.replicas.shares import Shares, apportion
 from hpcpar.runtime.group import Group
 
 
 class DynamicShares(Shares):
-    def __init__(self, batch: int, replicas: int, settings: Dbs, everyone: Group) -> None:
+    def __init__(self, batch: int, replicas: int, settings: Dbs, everyone: Group, least: int) -> None:
+        """`least` is the smallest share that the model can take."""
         super().__init__(batch, replicas)
+        self._least = min(least, *self.sizes)
         self._settings = settings
         self._everyone = everyone
-        self._pacer = Pacer(self.sizes, settings.max_share)
+        self._pacer = Pacer(self.sizes, settings.max_share, self._least)
         self._counts: list[bool] = []  # for each lap of the clock, whether it ends a step that is to be believed
         self._last_lap = 0.0
         self._steps = 0
+
+    def divide(self, samples: int) -> Sequence[int]:
+        """Of a short batch, a replica whose part would be too small gets none."""
+        parts, weights = super().divide(samples), list(self.sizes)
+        while any(0 < part < self._least for part in parts) and sum(map(bool, weights)) > 1:
+            weights[weights.index(min(filter(None, weights)))] = 0
+            parts = apportion(samples, weights)
+        return parts
 
     def start_epoch(self) -> None:
         if self._settings.every == "epoch" and any(self._counts):
             # The published rule: each share in proportion to the old one over its time.
             each = self._step_times().sum(0) / self.sizes
-            self.sizes = fastest_shares(sum(self.sizes), [0.0] * len(each), each.tolist(), self._settings.max_share)
+            self.sizes = fastest_shares(
+                sum(self.sizes), [0.0] * len(each), each.tolist(), self._settings.max_share, self._least
+            )
         self._lap(counts=False)  # validation lies between epochs
 
     def after_step(self, samples: int) -> None:

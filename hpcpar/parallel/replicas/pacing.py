@@ -23,12 +23,14 @@ _TELLING_CHANGE = 0.2  # of a share, for the fixed cost to be read from it
 _MOST_FIXED = 0.5  # of a step. A slowdown can pass for a fixed cost, which would leave the shares stuck
 
 
-def fastest_shares(batch: int, fixed: Sequence[float], each: Sequence[float], most: int | None) -> tuple[int, ...]:
-    """Whole shares from 1 to `most` that sum to the batch, and whose slowest step is as short as can be."""
+def fastest_shares(
+    batch: int, fixed: Sequence[float], each: Sequence[float], most: int | None, least: int = 1
+) -> tuple[int, ...]:
+    """Whole shares from `least` to `most` that sum to the batch, and whose slowest step is as short as can be."""
     most, start, slope = most or batch, np.asarray(fixed, float), np.asarray(each, float)
 
     def within(seconds: float) -> npt.NDArray[np.int64]:
-        return np.clip((seconds - start) / slope, 1, most).astype(np.int64)
+        return np.clip((seconds - start) / slope, least, most).astype(np.int64)
 
     low, high = 0.0, float((start + slope * most).max())
     while batch - within(low).sum() > 2 * len(slope) and low < (middle := (low + high) / 2) < high:
@@ -45,9 +47,9 @@ def fastest_shares(batch: int, fixed: Sequence[float], each: Sequence[float], mo
 
 
 class Pacer:
-    def __init__(self, sizes: Sequence[int], most: int | None) -> None:
+    def __init__(self, sizes: Sequence[int], most: int | None, least: int = 1) -> None:
         self.sizes = tuple(sizes)
-        self._most = most
+        self._bounds = most, least
         self._times: Array = np.empty((0, len(sizes)))  # of the last steps under these shares, for each replica
         self._fixed: Array = np.zeros(len(sizes))  # in samples, so that it holds when a replica slows down
         self._before: tuple[Array, Array] | None = None  # the last shares, and the times under them
@@ -62,7 +64,7 @@ class Pacer:
             return self.sizes
         fixed = np.minimum(self._fixed, sizes * _MOST_FIXED / (1 - _MOST_FIXED))
         each = usual / (fixed + sizes)
-        proposed = fastest_shares(sum(self.sizes), (fixed * each).tolist(), each.tolist(), self._most)
+        proposed = fastest_shares(sum(self.sizes), (fixed * each).tolist(), each.tolist(), *self._bounds)
         if (each * (fixed + proposed)).max() < (1 - _WORTH_MOVING) * usual.max():
             self.sizes, self._times, self._before = proposed, times[:0], (sizes, usual)
         return self.sizes
