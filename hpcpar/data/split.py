@@ -74,9 +74,8 @@ class Split:
         def whole(tensor: torch.Tensor) -> torch.Tensor:
             return tensor.expand(*tensor.shape[: -len(batch.extent)], *batch.extent)
 
-        return whole(batch.inputs) if batch.extent else batch.inputs, whole(
-            batch.targets
-        ) if batch.dense else batch.targets
+        inputs = whole(batch.inputs) if batch.extent else batch.inputs
+        return inputs, whole(batch.targets) if batch.dense else batch.targets
 
     def glimpse(self, position: int) -> Batch:
         """Enough of a sample to tell it from others."""

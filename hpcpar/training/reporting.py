@@ -210,11 +210,8 @@ class Reporter:
         return Tally.means(self._world.everyone.all_reduce(tally.sums(), "idle"))
 
     def _send_steps(self) -> None:
-        rows, self._unsent = (
-            [row | {key: float(value) for key, value in parts.items()} for row, parts in self._unsent],
-            [],
-        )
-        self._last_sent = time.perf_counter()
+        rows = [row | {key: float(value) for key, value in parts.items()} for row, parts in self._unsent]
+        self._unsent, self._last_sent = [], time.perf_counter()
         if rows:
             self._send("rows", table="steps", rows=rows)
         for row in rows:

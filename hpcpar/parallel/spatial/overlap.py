@@ -112,9 +112,8 @@ class _Convolution(torch.autograd.Function):
         patches = []
         for strip in plan.strips:
             shape = resized(tile.shape, dims, strip.extent)
-            patches.append(
-                patch := torch.empty(shape, dtype=tile.dtype, device=tile.device, memory_format=order).zero_()
-            )
+            patch = torch.empty(shape, dtype=tile.dtype, device=tile.device, memory_format=order).zero_()
+            patches.append(patch)
             for number, box in strip.halos:
                 cut(patch, dims, box).copy_(arrivals[number][1])
             part = torch.convolution(patch, weight, None, stride, none, dilation, False, none, groups)
@@ -126,12 +125,8 @@ class _Convolution(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        (tile, weight, *patches), (stride, dilation, groups), plan, group = (
-            ctx.saved_tensors,
-            ctx.settings,
-            ctx.plan,
-            ctx.group,
-        )
+        tile, weight, *patches = ctx.saved_tensors
+        (stride, dilation, groups), plan, group = ctx.settings, ctx.plan, ctx.group
         dims, (for_tile, for_weight, for_bias) = range(2, tile.ndim), ctx.needs_input_grad[:3]
         none = [0] * len(dims)
 
@@ -141,7 +136,8 @@ class _Convolution(torch.autograd.Function):
                 outputs, inputs, weight, weight.shape[:1], stride, padding, dilation, False, none, groups, mask
             )
 
-        going, by_strips = {}, []
+        going: dict[int, torch.Tensor] = {}
+        by_strips = []
         for strip, patch in zip(plan.strips, patches, strict=True) if for_tile or for_weight else ():
             by_patch, by_strip, _ = back(cut(gradient, dims, strip.outputs), patch, none, False)
             going |= {number: cut(by_patch, dims, box) for number, box in strip.halos if for_tile}

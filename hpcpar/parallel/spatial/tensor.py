@@ -65,9 +65,7 @@ class Tiling:
     group: Group
     grid: tuple[int, ...]
     fuse: int = 1  # layers that one exchange of halos should serve
-    overlaps: bool = (
-        True  # False where weights' gradients are a pass of their own, which would repeat an overlap's work
-    )
+    overlaps: bool = True  # not where weights' gradients are a pass of their own, which would repeat an overlap's work
 
     def box(self, extent: Sequence[int], margins: Sequence[int] = ()) -> Box:
         own = tile_box(extent, self.grid, self.group.index)

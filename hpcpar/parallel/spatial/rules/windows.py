@@ -48,7 +48,7 @@ def _in_place(x: TiledTensor, windows: Sequence[Window]) -> tuple[Overlap, list[
     if any(x.margins) or not fits(extent, tiling.grid):
         return None
     plan = plan_overlap(x.extent, tiling.grid, tiling.group.index, tuple(windows))
-    return plan and (plan, extent)
+    return (plan, extent) if plan else None
 
 
 @lru_cache(maxsize=4096)
