@@ -16,6 +16,9 @@ pytest.register_assert_rewrite("support")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
+# Tests run many more processes than there are cores, so none may spin while it waits.
+os.environ.update(OMP_WAIT_POLICY="passive", OMPI_MCA_mpi_yield_when_idle="1", MPIR_CVAR_ENABLE_HEAVY_YIELD="1")
+
 CLUSTER_SCRIPT = Path(__file__).parent / "slurm-cluster.sh"
 
 

@@ -148,6 +148,8 @@ def _environment(site: Site, placement: Placement) -> dict[str, str]:
     if site.is_local:
         environment.update(site.env)
         environment.setdefault("OMPI_MCA_mpi_yield_when_idle", "1")  # there may be more ranks than cores
+        if placement.ranks > (os.cpu_count() or 1):
+            environment.setdefault("MPIR_CVAR_ENABLE_HEAVY_YIELD", "1")  # MPICH's way: it sleeps between its polls
     if site.uses_mpirun:  # its srun gives up if this differs from SLURM_CPUS_PER_TASK, as it does when --mem adds cores
         environment.pop("SLURM_TRES_PER_TASK", None)
     if site.offline:

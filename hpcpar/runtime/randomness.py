@@ -15,7 +15,8 @@ _STRIDE = 0x9E3779B97F4A7C15
 
 def host_state() -> tuple[Any, ...]:
     """Equal for as long as nothing is drawn on the CPU."""
-    return torch.get_rng_state().numpy().tobytes(), random.getstate(), repr(np.random.get_state())
+    numpy: Any = np.random.get_state()
+    return torch.get_rng_state().numpy().tobytes(), random.getstate(), numpy[1].tobytes(), numpy[2:]
 
 
 @contextmanager

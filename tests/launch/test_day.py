@@ -56,7 +56,8 @@ def test_from_a_bare_cluster_to_a_report(cluster, tmp_path, monkeypatch):
     mine = "extends: detected.yaml\ngpus_per_node: 0  # PyTorch cannot use these\nmaster_address: 127.0.0.1\n"
     Path("mine.yaml").write_text(mine + "targets: {small: {cpus_per_node: 1}}\n")
     monkeypatch.setenv("HPCPAR_SITE", "mine.yaml")
-    assert re.search(r"(?s)bandwidth.*\n *1 ", invoke("site", "test", "--nodes", 1, "--out", "trial"))
+    trial = invoke("site", "test", "--nodes", 1, "--out", "trial")
+    assert re.search(r"(?s)1 rank on 1 node.*bandwidth.*\n0 .*The site works", trial)
 
     Path("rings.py").write_text(LAB)
     Path("exp.yaml").write_text(EXPERIMENT)

@@ -17,6 +17,7 @@ pytestmark = pytest.mark.usefixtures("cluster")
 
 FASHION = Path("/usr/share/datasets/fashion-mnist")
 AVERAGING = {"parallel.replicas": 3, "parallel.averaging.every": 2, "train.batch_size": 9}
+EVEN = {"stages": 2, "split": "even"}
 
 
 def assert_own_gpus(tables, nodes):
@@ -55,11 +56,11 @@ def test_averaging_is_exact_across_nodes_under_each_launcher_and_library(tmp_pat
 @pytest.mark.parametrize(
     ("parallel", "library", "keys", "nodes"),
     [
-        ({"spatial": {"grid": "2x2", "stages": 1}, "pipeline": {"stages": 2, "microbatches": 2}}, None, {}, 3),
-        ({"spatial": {"grid": "2x1", "stages": 1}, "pipeline": {"stages": 2}}, "openmpi", {"launcher": "mpirun"}, 2),
+        ({"spatial": {"grid": "2x2", "stages": 1}, "pipeline": {**EVEN, "microbatches": 2}}, None, {}, 3),
+        ({"spatial": {"grid": "2x1", "stages": 1}, "pipeline": EVEN}, "openmpi", {"launcher": "mpirun"}, 2),
         ({"replicas": 3, "dbs": {"every": 5}}, "mpich", {"launcher": "mpirun"}, 2),
         ({"replicas": 3, "dbs": {"every": 5}}, None, {"launcher": "srun --ntasks={ranks}"}, 2),
-        ({"replicas": 4, "averaging": {"every": 5}}, "mpich", {"mpi": "pmi2"}, 2),
+        ({"replicas": 3, "averaging": {"every": 5}}, "mpich", {"mpi": "pmi2"}, 2),
     ],
     ids=["tiles-srun", "tiles-mpirun", "dbs-mpirun", "dbs-own-command", "averaging-srun"],
 )

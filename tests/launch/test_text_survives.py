@@ -12,6 +12,8 @@ from hypothesis import strategies as st
 from hpcpar.config.errors import InputError
 from hpcpar.config.experiment import read_experiment
 from hpcpar.launch.job import Job
+from hpcpar.launch.preparation import render
+from hpcpar.results.run_directory import RunDirectory
 
 from support.commands import read_metrics, wait_until
 from support.reading import BASE
@@ -48,7 +50,9 @@ def test_any_text_survives_sbatch_and_bash(cluster, tmp_path):
         site = {"partition": "main", "account": line, "directives": f"--comment={line}", "setup": SETUP}
         (folder / "site.yaml").write_text(yaml.safe_dump(site | {"env": {"TEXT": text}}))
         (folder / "exp.yaml").write_text(yaml.safe_dump(yaml.safe_load(BASE) | {"name": line}))
-        return Job.read(folder / "exp.yaml", folder / "site.yaml").prepare(folder / f"a{line.replace('/', '')}")
+        jobs, out = Job.read_all(folder / "exp.yaml", folder / "site.yaml"), folder / f"a{line.replace('/', '')}"
+        render(jobs, out, print)
+        return RunDirectory(out)
 
     @settings(max_examples=20)
     @given(TEXTS.map("".join))

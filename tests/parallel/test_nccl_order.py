@@ -125,6 +125,8 @@ MORE = {
 @pytest.mark.parametrize("name", [*LAYOUTS, *MORE])
 def test_no_layout_can_deadlock_on_nccl(name):
     chosen = experiment({"data.train.args": {"count": 13}, "train.epochs": 1, **(MORE.get(name) or LAYOUTS[name][0])})
+    if chosen.parallel.pipeline.split == "auto" and name not in ("1f1b", "replicas of gems"):  # planning is slow
+        chosen = chosen.changed({"parallel.pipeline.split": "even"})
     logs = run_ranks(size := Layout.of(chosen.parallel).size, _record, chosen)
     assert size == 1 or all(any(what[0] != "host" for batch in log for what, _, _ in batch) for log in logs)
     assert replay(logs) == []

@@ -1,5 +1,6 @@
 """Unmodified models on tiles at odd sizes, against one process: outputs, gradients and running statistics, in fp64."""
 
+import itertools
 import math
 import re
 
@@ -44,6 +45,15 @@ def _build(name):
         return OURS[name]()
     if name in SHALLOW:
         return torchvision.models.ResNet(torchvision.models.resnet.Bottleneck, [2, 1, 1, 1], 5, **SHALLOW[name])
+    if name == "convnext_tiny":  # one block of each width
+        widths = [96, 192, 384, 768, None]
+        blocks = [torchvision.models.convnext.CNBlockConfig(*pair, 1) for pair in itertools.pairwise(widths)]
+        return torchvision.models.ConvNeXt(blocks, stochastic_depth_prob=0.1, num_classes=5)
+    if name == "efficientnet_v2_s":  # and two of each kind, the second of which has a skip
+        blocks, last = torchvision.models.efficientnet._efficientnet_conf(name)
+        for block in blocks:
+            block.num_layers = 2
+        return torchvision.models.EfficientNet(blocks, 0.2, num_classes=5, last_channel=last)
     options = {"init_weights": False} if name in ("googlenet", "inception_v3") else {}
     model = torchvision.models.get_model(
         name, num_classes=5, **options, **({"aux_logits": False} if name == "inception_v3" else {})
@@ -60,7 +70,8 @@ def _build(name):
 def _compare(world, name, grid, fuse):
     torch.manual_seed(0)
     extent = (19, 21, 17) if len(grid) == 3 else (107, 83) if name in ("alexnet", "inception_v3") else (67, 45)
-    return largest_error(_build(name), torch.randn(2, 3, *extent, dtype=torch.float64), tiling_of(world, grid, fuse))
+    model, image = _build(name), torch.randn(2, 3, *extent, dtype=torch.float64)
+    return largest_error(model, image, tiling_of(world, grid, fuse), once=True)
 
 
 @pytest.mark.parametrize("name", EXACT)

@@ -36,10 +36,11 @@ def read_metrics(run):
 
 
 def wait_until(condition, seconds=120):
-    deadline = time.monotonic() + seconds
+    started = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.1)
+        waited = time.monotonic() - started
+        assert waited < seconds, "timed out"
+        time.sleep(min(0.1 + waited / 10, 0.5))
     return result
 
 

@@ -7,8 +7,10 @@ import subprocess
 import sys
 import tempfile
 import traceback
+from multiprocessing import forkserver
 from multiprocessing.connection import wait
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -25,9 +27,7 @@ from hpcpar.training.compose import compose
 from hpcpar.training.weights import collect_weights
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
-    ["torch._dynamo", "torchvision", "torch.distributed.pipelining", "hpcpar.training.running"]
-)
+_CONTEXT.set_forkserver_preload(["support.warming", "support.ranks"])
 
 
 class RankError(Exception):
@@ -36,6 +36,8 @@ class RankError(Exception):
 
 def run_ranks(size, function, *args, slowdowns=None, device="cpu"):
     """Call `function(world, *args)` on each rank, and return what each returned."""
+    with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(sys.path)):  # the server does not inherit sys.path
+        forkserver.ensure_running()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         processes = [

@@ -21,14 +21,14 @@ def scatter(whole, tiling):
     return tiling.wrap(cut(whole, dims, tiling.box(extent)).clone(), dims, extent)
 
 
-def largest_error(model, image, tiling, tolerance=1e-9):
+def largest_error(model, image, tiling, tolerance=1e-9, once=False):
     """Outputs, gradients of the weights and the input, and running statistics; then outputs in evaluation.
 
     Returns the largest error, and whether the output was still tiled. Raises if the error is above the tolerance, which
-    is relative for tensors with values above 1.
+    is relative for tensors with values above 1. With `once`, only the first rank runs the whole model.
     """
     results = []
-    for tiled in (False, True):
+    for tiled in (True,) if once and tiling.group.index else (False, True):
         net, x = copy.deepcopy(model).double().train(), image.clone().requires_grad_()
         torch.manual_seed(1)
         with explaining(net):
@@ -53,12 +53,15 @@ def largest_error(model, image, tiling, tolerance=1e-9):
         numbered = {f"output {at}": value for at, value in enumerate([*outputs, *evaluated])}
         results.append({**numbered, **gradients, **dict(net.named_buffers())})
 
-    expected, found = results
+    expected, found = results[0], results[-1]
+    if once:  # the gradients are the same on all ranks, but the rest must be held to the first rank's whole model
+        expected = {name: value if name in gradients else value.detach().clone() for name, value in expected.items()}
+        tiling.group.broadcast([value for name, value in expected.items() if name not in gradients])
     assert found.keys() == expected.keys()
     worst = 0.0
     for name, value in expected.items():
         assert (found[name].shape, found[name].dtype) == (value.shape, value.dtype), name
-        if value.numel():
+        if value.numel() and value is not found[name]:
             error = float(
                 (found[name].double() - value.double()).abs().max().detach()
                 / value.detach().double().abs().max().clamp(min=1)

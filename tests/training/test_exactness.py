@@ -13,7 +13,7 @@ from support.experiments import experiment, settings
 from support.ranks import RankError, train
 
 NO_NORM = {"model.args": {"norm": False}}
-FOUR_INTO_ONE = {"parallel.spatial": {"grid": "2x2", "stages": 1}, "parallel.pipeline.stages": 2}
+FOUR_INTO_ONE = {"parallel.spatial": {"grid": "2x2", "stages": 1}, "parallel.pipeline": {"stages": 2, "split": "even"}}
 SLOW_DBS = {"parallel.dbs": {"every": 2}, "faults.slowdown": {1: 8}}
 
 

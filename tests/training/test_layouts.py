@@ -38,7 +38,9 @@ def test_amoebanet_in_its_standard_layout_matches_one_process():
     changes |= {"parallel.spatial": {"grid": "2x2", "stages": 1}, "train.epochs": 1, "optimizer.lr": 0.001}
     torch.manual_seed(3)
     model = amoebanet_d(num_classes=4).double()
-    assert_exact({**changes, "parallel.pipeline": {"stages": 2, "microbatches": 2}}, microbatch=1, model=model)
+    assert_exact(
+        {**changes, "parallel.pipeline": {"stages": 2, "microbatches": 2, "split": [4, 8]}}, microbatch=1, model=model
+    )
 
 
 @pytest.mark.parametrize(

@@ -31,12 +31,18 @@ def assert_exact(changes, **oracle_arguments):
     return tables, expected
 
 
-@pytest.mark.parametrize("schedule", SCHEDULES)
-def test_resnet18_matches_one_process_with_a_short_last_batch(schedule):
+@pytest.fixture(scope="module")
+def resnet18():
     changes = {"model.name": "resnet18", "train.epochs": 1, "optimizer.lr": 1e-4}
     changes |= {"data.train.args": {"count": 11, "size": [33, 33]}, "data.val.args": {"count": 5, "size": [33, 33]}}
+    return changes, oracle.train(settings(changes), microbatch=2)
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_resnet18_matches_one_process_with_a_short_last_batch(schedule, resnet18):
+    changes, expected = resnet18
     split = ["layer1.1.conv2", "layer3", "layer4.1"] if schedule in TWO_CHUNKS else ["layer3"]
-    assert_exact({**changes, **pipeline(schedule, split=split)}, microbatch=2)
+    oracle.assert_same(*train(experiment({**changes, **pipeline(schedule, split=split)})), expected)
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)

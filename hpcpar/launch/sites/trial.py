@@ -45,7 +45,7 @@ def run_trial(site: Site, nodes: int | None, out: Path | None, say: Say) -> bool
     if not out and (runs := site.folder("runs")):
         out = runs / default_path(experiment.name).name
     run = _prepare(experiment, site, placement, out)
-    size = f"{placement.ranks} ranks on {nodes} {plural(nodes, 'node')}"
+    size = f"{placement.ranks} {plural(placement.ranks, 'rank')} on {nodes} {plural(nodes, 'node')}"
     if site.is_local:
         say(f"Testing {site.label} with {size}, in {run.path}")
         return _report(site, placement, trial_job.try_site(run), say)

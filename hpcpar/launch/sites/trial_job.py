@@ -98,6 +98,9 @@ def _follow(launch: Launch, channel: Channel, ranks: Ranks, size: int, deadline:
             launch.timed_out = not launch.error
             launch.error = launch.error or f"The ranks did not finish in time; {len(launch.ranks)} of {size} started."
             return
+    deadline = time.monotonic() + _LAST_WORDS  # hanging up on a rank that is leaving would put an error in the log
+    while not ranks.ended and time.monotonic() < deadline:
+        channel.receive(0.05)
 
 
 if __name__ == "__main__":
