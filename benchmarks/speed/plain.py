@@ -32,6 +32,11 @@ def halves(rank: Rank) -> None:
     train(rank, rank.model, rank.halves())
 
 
+def shares(rank: Rank) -> None:
+    """Two replicas that never meet."""
+    train(rank, rank.model, (rank.place(*batch) for batch in rank.batches(rank.case.batch // 2)))
+
+
 def ddp(rank: Rank) -> None:
     rank.join()
     model = DistributedDataParallel(

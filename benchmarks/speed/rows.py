@@ -54,6 +54,8 @@ class Row:
 
 
 _TILES = Job({"spatial": {"grid": "2x1"}})
+_STAGES = Job({"pipeline": {"stages": 2, "split": "auto"}})
+_HALVES = Peer("plain:halves", tuned=True, tiled=True, exact=False)
 _BARE = Peer("plain:alone", ranks=1, tuned=True)
 
 
@@ -65,10 +67,11 @@ def _tiled(name: str, model: str) -> Row:
     return Row(
         f"Tiled {name}, {{size}} pixels, batch {{batch}}",
         Case(model, "images", 1024, 1, "sgd", rounds=5),
-        {"hpcpar": _TILES, "one-rank": _BARE, "two-stages": Job({"pipeline": {"stages": 2, "split": "auto"}})},
+        {"hpcpar": _TILES, "one-rank": _BARE, "two-stages": _STAGES, "halves": _HALVES},
         (
             Comparison("one equally tuned rank", ("one-rank",), 1.7),
             Comparison("two-stage layer parallelism (hpcpar's, planned)", ("two-stages",), 1.7),
+            Comparison("two half images with no exchange", ("halves",)),
         ),
     )
 
@@ -85,7 +88,7 @@ def _pipelined(name: str, case: Case) -> Row:
     return Row(
         f"Pipelined {name}, batch {{batch}} in {{microbatches}} micro-batches, Adam, planned",
         case,
-        {"hpcpar": Job({"pipeline": {"stages": 2, "split": "auto"}}), **peers},
+        {"hpcpar": _STAGES, **peers},
         (
             Comparison("the faster of torch's 1F1B, split evenly, and DeepSpeed", ("torch", "deepspeed"), 1.25),
             Comparison("the same, equally tuned", ("torch-tuned", "deepspeed-tuned")),
@@ -108,7 +111,7 @@ ROWS = {
         Case("stack", "images", 1024, 1, "sgd", rounds=6, lr=0.1),
         {
             "hpcpar": _TILES,
-            "halves": Peer("plain:halves", tuned=True, tiled=True, exact=False),
+            "halves": _HALVES,
             "shard": _shard_tensor(tuned=True, channels_last=False),
             "shard-channels-last": _shard_tensor(tuned=True, channels_last=True),
             "shard-installed": _shard_tensor(),
@@ -140,8 +143,15 @@ ROWS = {
     "averaging": Row(
         "Averaging LeNet every {steps} steps, batch {batch} over two workers",
         Case("lenet", "cifar", 32, 32, "sgd", rounds=16, steps=50),
-        {"hpcpar": Job({"replicas": 2, "averaging": {}}), "parent": Peer("parent:averaging", mpi=True, part=0.5)},
-        (Comparison("a parent rank and one worker, with PIL transforms and pickles", ("parent",), 3.5),),
+        {
+            "hpcpar": Job({"replicas": 2, "averaging": {}}),
+            "parent": Peer("parent:averaging", mpi=True, part=0.5),
+            "apart": Peer("plain:shares", tuned=True, exact=False),
+        },
+        (
+            Comparison("a parent rank and one worker, with PIL transforms and pickles", ("parent",), 3.5),
+            Comparison("two bare, equally tuned loops that never meet", ("apart",)),
+        ),
     ),
     "one-resnet": _one_rank("ResNet-18, 32 pixels, Adam", Case("resnet18", "cifar", 32, 64, "adam", rounds=24)),
     "one-lenet": _one_rank("LeNet, SGD", Case("lenet", "cifar", 32, 16, "sgd", rounds=24, steps=50)),
