@@ -1,5 +1,17 @@
-"""`python -m hpcpar` is the `hpcpar` command."""
+"""The `hpcpar` command, and `python -m hpcpar`."""
 
-from hpcpar.cli.app import app
+import atexit
+import gc
 
-app(prog_name="hpcpar")
+
+def main() -> None:
+    # A command mostly imports. Walking those objects, as they are made and again at the exit, is time lost.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
+    from hpcpar.cli.app import app
+
+    app(prog_name="hpcpar")
+
+
+if __name__ == "__main__":
+    main()
