@@ -10,7 +10,7 @@ CASES = {
     "ResNet-18, 512 pixels, batch 2, Adam": ("resnet18", 512, 2, 12, {"name": "adam"}),
 }
 ROUNDS = 3
-HEAP_LIMIT = {"MALLOC_MMAP_THRESHOLD_": f"{4 * 2**20}", "MALLOC_TRIM_THRESHOLD_": f"{256 * 2**20}"}
+HEAP_LIMIT = {"MALLOC_MMAP_THRESHOLD_": f"{16 * 2**20}", "MALLOC_TRIM_THRESHOLD_": f"{1024 * 2**20}"}
 
 
 def speed(case, *options, **variables):

@@ -9,7 +9,7 @@ from __future__ import annotations
 import time
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Literal, get_args
 
 import torch
@@ -31,27 +31,24 @@ class Clock:
         self._unread: deque[tuple[Section | None, Any, Any]] = deque()  # a lap has no section
         self._laps: list[float] = []
 
-    @contextmanager
-    def section(self, section: Section) -> Iterator[None]:
-        outer = self._section
-        self._enter(section)
-        try:
-            if self.labelled:
-                with torch.profiler.record_function(section):
-                    yield
-            else:
-                yield
-        finally:
-            self._enter(outer)
+    def section(self, section: Section) -> AbstractContextManager[None]:
+        return self._labelled(section) if self.labelled else _Within(self, section)
+
+    def computing(self) -> AbstractContextManager[None]:
+        """A `compute` section, stretched by `faults.slowdown`."""
+        return self._slowed() if self.slowdown > 1 else self.section("compute")
 
     @contextmanager
-    def computing(self) -> Iterator[None]:
-        """A `compute` section, stretched by `faults.slowdown`."""
-        with self.section("compute"):
-            before = self.seconds()["compute"] if self.slowdown > 1 else None
+    def _labelled(self, section: Section) -> Iterator[None]:
+        with _Within(self, section), torch.profiler.record_function(section):
             yield
-            if before is not None:
-                time.sleep((self.seconds()["compute"] - before) * (self.slowdown - 1))
+
+    @contextmanager
+    def _slowed(self) -> Iterator[None]:
+        with self.section("compute"):
+            before = self.seconds()["compute"]
+            yield
+            time.sleep((self.seconds()["compute"] - before) * (self.slowdown - 1))
 
     def seconds(self) -> dict[Section, float]:
         """The totals so far. On a GPU this waits for the work that is queued."""
@@ -107,3 +104,17 @@ class Clock:
                 self._seconds[section] += start.elapsed_time(end) / 1000
             else:
                 self._laps.append(self._seconds["compute"] + self._seconds["data"])
+
+
+class _Within:
+    """A step may enter hundreds of sections, and a class does so in a third of a generator's time."""
+
+    def __init__(self, clock: Clock, section: Section) -> None:
+        self._clock, self._section = clock, section
+
+    def __enter__(self) -> None:
+        self._outer = self._clock._section
+        self._clock._enter(self._section)
+
+    def __exit__(self, *error: object) -> None:
+        self._clock._enter(self._outer)

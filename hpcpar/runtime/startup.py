@@ -8,20 +8,20 @@ import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_MALLOC = {  # glibc's variable, its number for mallopt, and our value
-    "MALLOC_MMAP_THRESHOLD_": (-3, 4 * 2**20),
-    "MALLOC_TRIM_THRESHOLD_": (-1, 256 * 2**20),
-}
+_MMAP_THRESHOLD, _TRIM_THRESHOLD = -3, -1  # glibc's numbers for mallopt
+_MIB = 2**20
 
 
 def tune_allocator(tiled: bool) -> None:
-    """For tensors on the CPU. What the user has set in the environment stays."""
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages: page faults dominate large tensors
-    # Left alone, glibc puts blocks of up to 32 MiB on its heap, where tiles and their slightly larger padded copies
-    # leave holes that can triple a rank's memory. Avoiding that costs some speed, so only tiled ranks do.
-    if tiled and platform.libc_ver()[0] == "glibc" and not _MALLOC.keys() & os.environ.keys():
-        for option, value in _MALLOC.values():
-            ctypes.CDLL(None).mallopt(option, value)
+    """For tensors on the CPU, whose cost is mostly page faults. What the user has set in the environment stays."""
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages
+    if platform.libc_ver()[0] != "glibc" or {"MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"} & os.environ.keys():
+        return
+    mallopt = ctypes.CDLL(None).mallopt
+    # Blocks on glibc's heap are reused without faults, but leave holes that can double a rank's memory. It takes blocks
+    # of up to 32 MiB. A tiled rank is short of memory, so there it gets only small ones.
+    mallopt(_MMAP_THRESHOLD, (16 if tiled else 32) * _MIB)
+    mallopt(_TRIM_THRESHOLD, 1024 * _MIB)  # or each step would return what the next needs again
 
 
 @contextmanager

@@ -12,6 +12,7 @@ import select
 import socket
 import struct
 import sys
+import time
 from collections import defaultdict, deque
 from collections.abc import Sequence
 from contextlib import suppress
@@ -21,6 +22,7 @@ import torch.distributed as dist
 
 MOST_RANKS = 16  # each talks to every other
 _BUFFER_BYTES = 4 * 2**20  # the system may grant less
+_SPIN_SECONDS = 0.002  # a core that goes to sleep is slow to wake, and most waits are shorter than this
 
 Queues = dict[int, deque[memoryview]]
 
@@ -30,6 +32,7 @@ class Wires:
         """One for each other rank. Two ranks must make their transfers in the same order."""
         self.peers = list(sockets)
         self._sockets = sockets
+        self._spin_seconds = _SPIN_SECONDS if len(sockets) < (os.cpu_count() or 1) else 0.0
         for each in sockets.values():
             each.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
             each.setblocking(False)
@@ -41,12 +44,15 @@ class Wires:
         return unsent
 
     def finish(self, unsent: Queues, receives: Sequence[tuple[int, torch.Tensor]]) -> None:
-        awaited = _queues(receives)
+        awaited, spin_until = _queues(receives), time.perf_counter() + self._spin_seconds
         while True:
             self._move(unsent, sending=True)
             self._move(awaited, sending=False)
             if not (unsent or awaited):
                 return
+            if time.perf_counter() < spin_until:
+                os.sched_yield()
+                continue
             waiting = select.poll()
             for peer in {*unsent, *awaited}:
                 events = select.POLLOUT * (peer in unsent) | select.POLLIN * (peer in awaited)

@@ -87,7 +87,11 @@ class LossScale:
 
     def unless_skipped(self, measure: Any) -> Any:
         """A measure of the gradients, or NaN if they have overflowed."""
-        return measure.where(self._overflowed == 0, math.nan) if self.enabled and torch.is_tensor(measure) else measure
+        if not self.enabled:
+            return measure
+        if torch.is_tensor(measure):
+            return measure.where(self._overflowed == 0, math.nan)
+        return math.nan if math.isnan(measure) or self._overflowed else measure  # on a GPU, a number is NaN
 
 
 def _is_torchs(optimizer: torch.optim.Optimizer) -> bool:

@@ -18,6 +18,7 @@ from hpcpar.runtime.group import Group, Summing
 Buffers = Callable[[], list[torch.Tensor]]  # asked anew each time, since a module may replace a buffer
 
 BUCKET_BYTES = 25 * 2**20
+_TAIL = 1 / 25  # the last bucket is this much smaller, since nothing is left to hide its way behind
 
 
 class StageSum:
@@ -87,13 +88,13 @@ class StageSum:
 
 def _buckets(parameters: list[torch.Tensor], most_bytes: float) -> list[list[torch.Tensor]]:
     buckets: list[list[torch.Tensor]] = [[]]
-    size = 0
-    for parameter in parameters:
-        if buckets[-1] and size + parameter.nbytes > most_bytes:
-            buckets.append([])
-            size = 0
-        buckets[-1].append(parameter)
-        size += parameter.nbytes
+    room = most_bytes * _TAIL
+    for parameter in reversed(parameters):
+        if buckets[0] and parameter.nbytes > room:
+            buckets.insert(0, [])
+            room = most_bytes
+        buckets[0].insert(0, parameter)
+        room -= parameter.nbytes
     return buckets
 
 
