@@ -69,7 +69,7 @@ def test_each_trainer_learns_fashion_mnist_across_nodes(tmp_path, site, lacking,
         lacking("needs Debian's dataset-fashion-mnist")
     changes = {"model": "lenet", "parallel": parallel, "optimizer": {"name": "adam", "lr": 0.004}}
     changes["data"] = {"name": "fashion_mnist", "root": str(FASHION), "limit": 4096, "eval_limit": 1000}
-    changes["train"] = {"epochs": 2, "batch_size": 128, "device": "cpu"}
+    changes["train"] = {"epochs": 2, "batch_size": 126, "device": "cpu"}
     path, site_file = write(tmp_path, changes), site(library, **keys)
     output = hpcpar("submit", path, "--site", site_file, "--out", "run", "--wait", "--no-check").stdout
     _, tables = read_metrics(tmp_path / "run")
