@@ -66,7 +66,7 @@ def _shard_tensor(**tuning: bool) -> Peer:
 def _tiled(name: str, model: str) -> Row:
     return Row(
         f"Tiled {name}, {{size}} pixels, batch {{batch}}",
-        Case(model, "images", 1024, 1, "sgd", rounds=5),
+        Case(model, "images", 1024, 1, "sgd", rounds=20),
         {"hpcpar": _TILES, "one-rank": _BARE, "two-stages": _STAGES, "halves": _HALVES},
         (
             Comparison("one equally tuned rank", ("one-rank",), 1.7),
@@ -108,7 +108,7 @@ def _one_rank(name: str, case: Case) -> Row:
 ROWS = {
     "stack": Row(
         "Tiled convolution stack, {size} pixels",
-        Case("stack", "images", 1024, 1, "sgd", rounds=6, lr=0.1),
+        Case("stack", "images", 1024, 1, "sgd", rounds=20, lr=0.1),
         {
             "hpcpar": _TILES,
             "halves": _HALVES,
@@ -125,15 +125,15 @@ ROWS = {
     "tiled-resnet": _tiled("ResNet-18", "resnet18"),
     "tiled-amoebanet": _tiled("AmoebaNet-D(6, 64)", "amoebanet"),
     "pipelined-resnet": _pipelined(
-        "ResNet-18, 32 pixels", Case("resnet18", "cifar", 32, 64, "adam", rounds=10, microbatches=4)
+        "ResNet-18, 32 pixels", Case("resnet18", "cifar", 32, 64, "adam", rounds=20, microbatches=4)
     ),
     "pipelined-transformer": _pipelined(
         "Transformer (8 blocks of width 256, 8,192 words), {size} tokens",
-        Case("transformer", "tokens", 64, 16, "adam", rounds=10, microbatches=4),
+        Case("transformer", "tokens", 64, 16, "adam", rounds=20, microbatches=4),
     ),
     "replicas": Row(
         "Data-parallel ResNet-18, 32 pixels, batch {batch}, Adam",
-        Case("resnet18", "cifar", 32, 64, "adam", rounds=15),
+        Case("resnet18", "cifar", 32, 64, "adam", rounds=40),
         {"hpcpar": Job({"replicas": 2}), "ddp": Peer("plain:ddp"), "ddp-tuned": Peer("plain:ddp", tuned=True)},
         (
             Comparison("DDP with a `DataLoader`", ("ddp",), 1.25),
@@ -142,7 +142,7 @@ ROWS = {
     ),
     "averaging": Row(
         "Averaging LeNet every {steps} steps, batch {batch} over two workers",
-        Case("lenet", "cifar", 32, 32, "sgd", rounds=16, steps=50),
+        Case("lenet", "cifar", 32, 32, "sgd", rounds=40, steps=50),
         {
             "hpcpar": Job({"replicas": 2, "averaging": {}}),
             "parent": Peer("parent:averaging", mpi=True, part=0.5),
@@ -153,11 +153,11 @@ ROWS = {
             Comparison("two bare, equally tuned loops that never meet", ("apart",)),
         ),
     ),
-    "one-resnet": _one_rank("ResNet-18, 32 pixels, Adam", Case("resnet18", "cifar", 32, 64, "adam", rounds=24)),
-    "one-lenet": _one_rank("LeNet, SGD", Case("lenet", "cifar", 32, 16, "sgd", rounds=24, steps=50)),
+    "one-resnet": _one_rank("ResNet-18, 32 pixels, Adam", Case("resnet18", "cifar", 32, 64, "adam", rounds=40)),
+    "one-lenet": _one_rank("LeNet, SGD", Case("lenet", "cifar", 32, 16, "sgd", rounds=40, steps=50)),
     "commands": Row(
         "Commands on a login node",
-        Case("lenet", "cifar", 32, 1, "sgd", rounds=12),
+        Case("lenet", "cifar", 32, 1, "sgd", rounds=20),
         {
             "imports": Command(("-c", "import submitit, yaml, h5py")),
             "render": Command(("-m", "hpcpar", "render", "{experiment}", "--out", "{new}")),
