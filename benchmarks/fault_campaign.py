@@ -23,6 +23,8 @@ import torch
 import yaml
 
 from hpcpar.results import checkpoints
+from hpcpar.results.recorder import Recorder
+from hpcpar.results.run_directory import RunDirectory
 
 OWN_MOUNTS = ["unshare", "--map-root-user", "--mount"]
 MOMENTS = ["saving", "a full disk", "publishing", "training", "starting"]
@@ -108,10 +110,12 @@ def campaign(folder, kills, seed, has_own_disk):
     (path := folder / "exp.yaml").write_text(yaml.safe_dump(experiment))
     (folder / "slow").touch()
     moments = [moment for moment in MOMENTS if has_own_disk or moment != "a full disk"]
-    process = start("submit", path, "--out", run := disk / "run")
+    process, attempts = start("submit", path, "--out", run := disk / "run"), 1
     try:
         for moment in itertools.islice(itertools.cycle(moments), kills):
             blows[moment, victim := strike(process, run, moment, chance)] += 1
+            # A kill may hit the very last publication. Then resuming has only that left to do.
+            attempts += Recorder(RunDirectory(run)).history.state != "completed"
             if victim == "the supervisor":
                 process = start("resume", run)
         (folder / "slow").unlink()
@@ -126,7 +130,7 @@ def campaign(folder, kills, seed, has_own_disk):
     torch.testing.assert_close(torch.load(run / "model.pt"), torch.load(folder / "calm/model.pt"), rtol=0, atol=0)
     for table, column in (("steps", "loss"), ("epochs", "train_loss"), ("epochs", "val_loss")):
         assert tables[table][column].tolist() == calm[table][column].tolist(), f"{table}/{column} differs"
-    assert (state, len(tables["attempts"]["reason"])) == ("completed", kills + 1)
+    assert (state, len(tables["attempts"]["reason"])) == ("completed", attempts)
     print(
         f"{kills} kills, {len(calm['steps']['step'])} steps: the weights and history are those of an undisturbed run."
     )

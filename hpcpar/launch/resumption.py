@@ -30,6 +30,7 @@ from hpcpar.results.journal import Journal
 from hpcpar.results.progress import Display
 from hpcpar.results.recorder import Recorder
 from hpcpar.results.run_directory import RunDirectory, reserve
+from hpcpar.results.summary import read_summary
 from hpcpar.results.sweep_directory import SweepDirectory
 
 
@@ -148,12 +149,25 @@ def _unfinished(
         raise _still_queued(runs[0].path)
     idle = [Resumption(run, changes) for run in runs if not sweep or run.path not in busy]
     chosen = [each for each in idle if not each.finished]
+    for each in idle:
+        if each.finished and read_summary(each.run)["state"] != "completed":
+            _publish_ending(each.run, display)
     if sweep:
         counts = (len(chosen), "to resume"), (len(idle) - len(chosen), "completed"), (len(busy), "still under way")
         display.say(f"Of {len(runs)} points: {', '.join(f'{count} {words}' for count, words in counts if count)}.")
     elif not chosen:
         display.say("This run has completed, and is not run again. To train on, raise train.epochs with --set.")
     return chosen
+
+
+def _publish_ending(run: RunDirectory, display: Display) -> None:
+    """For a run whose journal has its ending, but whose supervisor could not write the last `metrics.h5`."""
+    with owning(run) as owner:
+        recorder = Recorder(run, owner.scratch)
+        recorder.publish()
+    if recorder.is_behind:
+        raise InputError("This file is incomplete, and cannot be written. Make room.", place=str(run.metrics))
+    display.say(f"{run.metrics} was incomplete, and has been made again from the journal.")
 
 
 def _submit(

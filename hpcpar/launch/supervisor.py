@@ -74,6 +74,8 @@ class _Supervisor:
     def see_through(self) -> None:
         history = self.recorder.history
         if history.state in FINAL_STATES:
+            if self.recorder.is_behind:
+                self.recorder.publish()
             message = f"This run has ended as {history.state}, and a run is never overwritten. Use hpcpar resume."
             raise InputError(message, place=str(self._run.path))
         try:
@@ -87,6 +89,8 @@ class _Supervisor:
             )
             return
         self.recorder.publish()
+        if self.recorder.is_behind:
+            self._display.say(f"Warning: {self._run.metrics} is incomplete. Make room, and then use hpcpar resume.")
         self._ownership.end()
         if self._job_id and (how := continuing.hand_on(job, self._run, ending, self._job_id)):
             self._display.say(how)

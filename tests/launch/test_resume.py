@@ -17,7 +17,7 @@ from hpcpar.results.recorder import Recorder
 from hpcpar.results.run_directory import RunDirectory
 
 from support import oracle
-from support.commands import HPCPAR, ROOT, hpcpar, read_metrics, survivors, wait_until
+from support.commands import HPCPAR, ROOT, hpcpar, invoke, read_metrics, survivors, wait_until
 from support.experiments import settings, write
 from support.ordeal import Ordeal
 
@@ -121,6 +121,25 @@ def test_a_run_stored_in_the_first_format_opens_and_goes_on(tmp_path):
     assert "has begun 3 epochs" in hpcpar("resume", run, "--set", "train.epochs=2", status=2).stderr
     (run / "format_version").write_text("2\n")
     assert "from a newer hpcpar" in hpcpar("resume", run, status=2).stderr
+
+
+@pytest.mark.parametrize("by", ["resume", "a requeued job"])
+def test_metrics_are_made_whole_after_a_kill_in_their_last_writing(tmp_path, by):
+    invoke("render", write(tmp_path), "--site", "local", "--out", "run")
+    recorder = Recorder(run := RunDirectory(tmp_path / "run"))
+    recorder.start_attempt("", 1)
+    before = {file: file.read_bytes() for file in (run.metrics, run.summary)}
+    recorder.add_rows("steps", [{"step": 0, "epoch": 0, "loss": 2.5, "samples": 8, "seconds": 1}])
+    recorder.end("completed", "completed")
+    for file, content in before.items():
+        file.write_bytes(content)
+    if by == "resume":
+        assert "made again from the journal" in invoke("resume", "run")
+    else:
+        assert subprocess.run(["bash", run.path / "job.sbatch"], capture_output=True).returncode == 2
+    attributes, tables = read_metrics(run.path)
+    assert (attributes["state"], tables["steps"]["loss"]) == ("completed", [2.5])
+    assert "made again" not in invoke("resume", "run")
 
 
 def test_an_owner_that_was_replaced_can_no_longer_write(tmp_path, capsys):
