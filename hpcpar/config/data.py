@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -18,6 +17,7 @@ from hpcpar.config.schema import Section, described
 from hpcpar.config.values import Arguments, Count, Location, Size, Whole, one_of, one_or_more
 
 _SWITCH = TypeAdapter(bool)
+_TAKE_ARGS = " and ".join(", ".join(name for name, each in datasets.SOURCES.items() if each.takes_args).rsplit(", ", 1))
 
 
 class Normalize(Section):
@@ -66,7 +66,7 @@ class Data(Section):
     short_for = "name"
 
     name: Annotated[str, one_of(*datasets.SOURCES)] | None = described("A built-in source.", None)
-    args: Arguments = described("For synthetic, hdf5, text and graph.", factory=dict)
+    args: Arguments = described(f"For {_TAKE_ARGS}.", factory=dict)
     root: Location | None = described("The source's folder or file. ~ and $VARIABLES are expanded.", None)
     train: Component | None = described("Your own training dataset.", None)
     val: Component | None = described("Your own validation dataset.", None)
@@ -92,16 +92,11 @@ def samples_neighbours(data: Data, model_name: str) -> bool:
 
 
 def data_problems(data: Data) -> Iterator[Problem]:
-    if data.name == "image_folder" and not (data.root and os.path.isdir(data.root)):
-        cause = f"There is no folder {data.root}." if data.root else "image_folder needs it."
-        yield Problem(f"{cause} Name the folder that holds a folder for each class.", "data.root")
-    if data.name in ("hdf5", "graph") and not (data.root and os.path.isfile(data.root)):
-        cause = f"There is no file {data.root}." if data.root else f"{data.name} needs it."
-        yield Problem(f"{cause} Name the {'HDF5' if data.name == 'hdf5' else '.npz'} file.", "data.root")
-    if data.name == "text" and not (data.root and os.path.exists(data.root)):
-        cause = f"There is no file or folder {data.root}." if data.root else "text needs it."
-        yield Problem(f"{cause} Name a text file, or the folder that holds train.txt.", "data.root")
-    if data.name in ("text", "graph"):
+    source = datasets.SOURCES.get(data.name or "")
+    if source and (root := source.root) and not (data.root and root.exists(data.root)):
+        cause = f"There is no {root.kind} {data.root}." if data.root else f"{data.name} needs it."
+        yield Problem(f"{cause} {root.advice}", "data.root")
+    if source and not source.has_images:
         for key in ("size", "normalize", "augment"):
             if getattr(data, key):
                 yield Problem(f"This is for images, and {data.name} has none. Remove it.", f"data.{key}")
@@ -116,6 +111,6 @@ def data_problems(data: Data) -> Iterator[Problem]:
             yield Problem("The statistics of your own data are not known. Write {mean: M, std: S}.", "data.normalize")
         if data.root:
             yield Problem("Only built-in sources read it. Pass it in data.train.args.", "data.root")
-    if data.args and data.name not in ("synthetic", "hdf5", "text", "graph"):
-        message = "Only synthetic, hdf5, text and graph take these; your own dataset's go in data.train.args."
+    if data.args and not (source and source.takes_args):
+        message = f"Only {_TAKE_ARGS} take these; your own dataset's go in data.train.args."
         yield Problem(message, "data.args")

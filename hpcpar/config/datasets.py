@@ -6,6 +6,7 @@ Submission fetches the files and the ranks read them, so both find them through 
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -71,7 +72,43 @@ PUBLIC = {
         ("train", "test"),
     ),
 }
-SOURCES = ("synthetic", *PUBLIC, "image_folder", "hdf5", "text", "graph")
+
+
+@dataclass(frozen=True)
+class Root:
+    """What `data.root` must name."""
+
+    kind: str
+    exists: Callable[[Path], bool]
+    advice: str
+
+
+@dataclass(frozen=True)
+class BuiltIn:
+    opener: str  # by name, since the login node imports no torch
+    root: Root | None = None
+    takes_args: bool = True
+    has_images: bool = True
+
+
+SOURCES = {
+    "synthetic": BuiltIn("hpcpar.data.synthetic:open_synthetic"),
+    **dict.fromkeys(PUBLIC, BuiltIn("hpcpar.data.public:open_public", takes_args=False)),
+    "image_folder": BuiltIn(
+        "hpcpar.data.image_folder:open_image_folder",
+        Root("folder", os.path.isdir, "Name the folder that holds a folder for each class."),
+        takes_args=False,
+    ),
+    "hdf5": BuiltIn("hpcpar.data.hdf5:open_hdf5", Root("file", os.path.isfile, "Name the HDF5 file.")),
+    "text": BuiltIn(
+        "hpcpar.data.text:open_text",
+        Root("file or folder", os.path.exists, "Name a text file, or the folder that holds train.txt."),
+        has_images=False,
+    ),
+    "graph": BuiltIn(
+        "hpcpar.data.graph:open_graph", Root("file", os.path.isfile, "Name the .npz file."), has_images=False
+    ),
+}
 
 
 def default_root() -> Path:

@@ -3,27 +3,23 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from pathlib import Path
+from pkgutil import resolve_name
 
 import numpy as np
 import torch
 
 from hpcpar.config.component import Component
 from hpcpar.config.data import Augment, Data, Normalize
+from hpcpar.config.datasets import SOURCES, BuiltIn
 from hpcpar.config.errors import InputError
-from hpcpar.config.schema import validate_part
 from hpcpar.data.augment import Augmentation
-from hpcpar.data.graph import GraphArguments, open_graph
-from hpcpar.data.hdf5 import Hdf5Arguments, open_hdf5
-from hpcpar.data.image_folder import open_image_folder
 from hpcpar.data.labels import Labels
 from hpcpar.data.order import subset
 from hpcpar.data.own import OwnDataset
-from hpcpar.data.public import open_public
+from hpcpar.data.request import Request
 from hpcpar.data.source import Source
 from hpcpar.data.split import Split
-from hpcpar.data.synthetic import Synthetic, SyntheticArguments
-from hpcpar.data.text import TextArguments, open_text
+from hpcpar.data.synthetic import Synthetic
 
 _HELD_OUT = 10  # one training sample in so many validates, where the test split must not
 
@@ -33,7 +29,7 @@ def open_splits(
 ) -> dict[str, Split]:
     """`train`, and `val` and `test` where there are such. Without `neighbours`, a graph gives lone nodes."""
     labels = labels or Labels()
-    splits = _built_in(data, seed, neighbours, labels) if data.name else {}
+    splits = _built_in(SOURCES[data.name], Request(data, seed, neighbours, labels)) if data.name else {}
     for name, component in (("train", data.train), ("val", data.val), ("test", data.test)):
         if isinstance(component, Component):
             splits[name] = _whole(OwnDataset(component, name, seed, labels))
@@ -66,8 +62,9 @@ def _whole(source: Source) -> Split:
     return Split(source, np.arange(len(source)))
 
 
-def _built_in(data: Data, seed: int, neighbours: bool, labels: Labels) -> dict[str, Split]:
-    splits = {name: _whole(source) for name, source in _sources(data, seed, neighbours, labels).items()}
+def _built_in(kind: BuiltIn, request: Request) -> dict[str, Split]:
+    data, seed = request.data, request.seed
+    splits = {name: _whole(source) for name, source in resolve_name(kind.opener)(request).items()}
     test = splits.pop("test", None)
     if data.test is True:
         if test is None:
@@ -83,24 +80,6 @@ def _built_in(data: Data, seed: int, neighbours: bool, labels: Labels) -> dict[s
     elif test is not None:
         splits.setdefault("val", test)
     return splits
-
-
-def _sources(data: Data, seed: int, neighbours: bool, labels: Labels) -> dict[str, Source]:
-    if data.name == "synthetic":
-        arguments = validate_part(SyntheticArguments, data.args, "data.args")
-        samples = arguments.samples or data.limit or 1024
-        counts = {"train": samples, "val": -(-samples // 4), "test": -(-samples // 4)}
-        return {name: Synthetic(arguments, count, data.size or (32, 32), seed, name) for name, count in counts.items()}
-    if data.name == "hdf5":
-        return dict(open_hdf5(data.root or Path(), validate_part(Hdf5Arguments, data.args, "data.args"), labels))
-    if data.name == "image_folder":
-        return dict(open_image_folder(data.root or Path(), data.size))
-    if data.name == "text":
-        return dict(open_text(data.root or Path(), validate_part(TextArguments, data.args, "data.args")))
-    if data.name == "graph":
-        sampling = validate_part(GraphArguments, data.args, "data.args")
-        return dict(open_graph(data.root or Path(), sampling, seed, neighbours))
-    return dict(open_public(data.name or "", data.root or Path()))
 
 
 def _augmentation(augment: bool | Augment, seed: int) -> Augmentation | None:

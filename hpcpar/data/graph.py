@@ -12,7 +12,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
@@ -23,6 +22,7 @@ from hpcpar.config.schema import Section
 from hpcpar.config.values import Count, one_or_more
 from hpcpar.data.graph_file import Graph, read_graph
 from hpcpar.data.order import Indices, draws, permutation
+from hpcpar.data.request import Request
 from hpcpar.data.source import Region, Source
 
 
@@ -66,12 +66,13 @@ class Nodes(Source):
         return (features, tuple(reversed(blocks))) if blocks else features, self.labels(indices)
 
 
-def open_graph(path: Path, arguments: GraphArguments, seed: int, neighbours: bool) -> dict[str, Nodes]:
-    graph = read_graph(path)
+def open_graph(request: Request) -> dict[str, Nodes]:
+    arguments, seed = request.arguments(GraphArguments), request.seed
+    graph = read_graph(request.root)
     order = permutation(len(graph.labels), "nodes", seed)
     parts = np.split(order, np.rint(np.cumsum(arguments.split[:-1]) * len(order)).astype(int))
     return {
-        name: Nodes(graph, np.sort(nodes), arguments.fanout if neighbours else [], seed)
+        name: Nodes(graph, np.sort(nodes), arguments.fanout if request.neighbours else [], seed)
         for name, nodes, fraction in zip(("train", "val", "test"), parts, arguments.split, strict=False)
         if fraction
     }

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import h5py
@@ -16,6 +15,7 @@ from hpcpar.config.schema import Section
 from hpcpar.config.values import Count
 from hpcpar.data.labels import Labels, whole_numbers
 from hpcpar.data.order import Indices
+from hpcpar.data.request import Request
 from hpcpar.data.source import Region, Source, named_splits
 
 _MOST_CHANNELS_UNASKED = 4  # an end dimension up to this long is taken for channels
@@ -111,7 +111,8 @@ class Hdf5(Source):
         return whole_numbers(torch.from_numpy(exact), "data.args.targets")
 
 
-def open_hdf5(path: Path, arguments: Hdf5Arguments, labels: Labels) -> dict[str, Hdf5]:
+def open_hdf5(request: Request) -> dict[str, Hdf5]:
+    path, arguments = request.root, request.arguments(Hdf5Arguments)
     try:
         file = h5py.File(path, "r", locking=False)  # many ranks read it, perhaps from a file system without locks
     except OSError as error:
@@ -121,7 +122,7 @@ def open_hdf5(path: Path, arguments: Hdf5Arguments, labels: Labels) -> dict[str,
         file.get(arguments.inputs) if "/" in arguments.inputs else None, h5py.Dataset
     ):
         names = {"train": "/"}
-    splits = {split: Hdf5(file[name], arguments, labels) for split, name in names.items()}
+    splits = {split: Hdf5(file[name], arguments, request.labels) for split, name in names.items()}
     splits["train"].splits = list(splits.values())
     return splits
 

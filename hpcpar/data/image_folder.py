@@ -19,6 +19,7 @@ from hpcpar.config.errors import InputError
 from hpcpar.data.image_file import WHITE, Pixels, decode, read_header
 from hpcpar.data.image_tree import find_classes, find_splits, images_in
 from hpcpar.data.order import Indices
+from hpcpar.data.request import Request
 from hpcpar.data.source import LabelledSource
 
 _CACHE_BYTES = 2**30  # for each split, in each process that reads it
@@ -125,10 +126,11 @@ def _scaled(pixels: Pixels) -> npt.NDArray[np.float32]:
     return np.divide(pixels, np.float32(np.iinfo(pixels.dtype).max), dtype=np.float32)
 
 
-def open_image_folder(root: Path, size: tuple[int, ...] | None) -> dict[str, ImageFolder]:
+def open_image_folder(request: Request) -> dict[str, ImageFolder]:
+    size = request.data.size
     if size and len(size) != 2:
         raise InputError("Images have a height and a width.", "data.size")
-    folders = find_splits(root)
+    folders = find_splits(request.root)
     classes = find_classes(folders)
     train = ImageFolder(folders.pop("train"), classes, size, None)
     return {"train": train} | {name: ImageFolder(each, classes, size, train.scale) for name, each in folders.items()}

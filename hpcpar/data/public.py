@@ -19,6 +19,7 @@ import torch
 from hpcpar.config.datasets import PUBLIC
 from hpcpar.config.errors import InputError
 from hpcpar.data.order import Indices
+from hpcpar.data.request import Request
 from hpcpar.data.source import LabelledSource
 
 Bytes = npt.NDArray[np.uint8]
@@ -46,8 +47,9 @@ class InMemory(LabelledSource):
         return torch.from_numpy(np.divide(self._pixels.take(indices, 0), np.float32(255), dtype=np.float32))
 
 
-def open_public(name: str, root: Path) -> dict[str, InMemory]:
+def open_public(request: Request) -> dict[str, InMemory]:
     """The `train` and `test` splits. Nothing is downloaded here: this runs on the nodes."""
+    name, root = request.data.name or "", request.root
     files = []
     for file in PUBLIC[name].files:
         if (found := PUBLIC[name].find(root, file)) is None:

@@ -15,6 +15,7 @@ from pydantic import Field
 from hpcpar.config.schema import Section
 from hpcpar.config.values import Count, one_of
 from hpcpar.data.order import Indices, derive_seed
+from hpcpar.data.request import Request
 from hpcpar.data.source import Region, Source
 
 _NOISE_LENGTH = 65521  # a table that each row of each sample enters at another place
@@ -84,3 +85,11 @@ class Synthetic(Source):
         if self._arguments.task == "regress":
             return clean + noise, clean
         return clean.add_(noise), classes if self._arguments.task == "segment" else labels.flatten()
+
+
+def open_synthetic(request: Request) -> dict[str, Synthetic]:
+    data, arguments = request.data, request.arguments(SyntheticArguments)
+    samples = arguments.samples or data.limit or 1024
+    counts = {"train": samples, "val": -(-samples // 4), "test": -(-samples // 4)}
+    extent = data.size or (32, 32)
+    return {name: Synthetic(arguments, count, extent, request.seed, name) for name, count in counts.items()}

@@ -16,6 +16,7 @@ from hpcpar.config.errors import InputError, suggest
 from hpcpar.config.schema import Section
 from hpcpar.config.values import Count, Location, one_of
 from hpcpar.data.order import Indices
+from hpcpar.data.request import Request
 from hpcpar.data.source import IGNORED, SPLIT_NAMES, Region, Source
 
 Tokens = npt.NDArray[np.int32]
@@ -59,7 +60,8 @@ class Text(Source):
         return torch.from_numpy(self._inputs[indices]).long(), self.labels(indices)
 
 
-def open_text(root: Path, arguments: TextArguments) -> dict[str, Text]:
+def open_text(request: Request) -> dict[str, Text]:
+    root, arguments = request.root, request.arguments(TextArguments)
     numbers: dict[str, int] = defaultdict(itertools.count().__next__)  # in the order of first appearance
     tokens = {split: _tokens(file, arguments.tokens, numbers) for split, file in _files(root, arguments).items()}
     if len(tokens) == 1:

@@ -18,7 +18,6 @@ from hpcpar.parallel.pipeline.boundary import Boundary, Side
 from hpcpar.parallel.pipeline.chunk import Chunk
 from hpcpar.parallel.pipeline.executor import PipelinedStep
 from hpcpar.parallel.pipeline.gems import Relay
-from hpcpar.parallel.pipeline.schedules import ORDERS
 from hpcpar.parallel.pipeline.seat import Seat
 from hpcpar.parallel.pipeline.waves import WaveStep
 from hpcpar.parallel.replicas.batchnorm import SyncBatchNorm
@@ -59,7 +58,8 @@ class StepBuilder:
         name, replica = self.experiment.parallel.pipeline.schedule, world.group(layout.replica_ranks(role.replica))
         if layout.shape == "single":
             seats = [self._seat(each, [each.stage], forwards[each.copy]) for each in self.roles]
-            ours: Step = PipelinedStep(seats, partial(ORDERS[name], role.stage, layout.stages), replica, self._mail)
+            order = partial(SCHEDULES[name].order, role.stage, layout.stages)
+            ours: Step = PipelinedStep(seats, order, replica, self._mail)
         else:
             # At the turn of a V, two chunks follow each other on one rank.
             runs = [

@@ -6,11 +6,12 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hpcpar.parallel.pipeline.schedules import ORDERS
+from hpcpar.config.schedules import SCHEDULES
 from hpcpar.parallel.regions import grid_position, tile_box
 from hpcpar.parallel.replicas.shares import FilledShares, Shares, apportion
 from hpcpar.parallel.spatial.routes import plan_routes
 
+ORDERS = {name: schedule.order for name, schedule in SCHEDULES.items() if schedule.shape == "single"}
 speeds = st.lists(st.floats(1e-6, 1e6), min_size=1, max_size=12)
 
 

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from hpcpar.config.schedules import Action
 from hpcpar.parallel.pipeline.boundary import Crossing
-from hpcpar.parallel.pipeline.schedules import Action
 from hpcpar.parallel.pipeline.seat import InFlight, Seat
 from hpcpar.parallel.step import MicroBatch, Score
 from hpcpar.runtime.group import Exchange, Group, Transfer
