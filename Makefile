@@ -1,16 +1,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench install
+.PHONY: demo test test-all test-further lint bench install
 
 demo: install
 	$(BIN)/hpcpar submit jobs/spatial-pipeline.yaml --local
 	$(BIN)/hpcpar submit jobs/averaging.yaml --local
 	$(BIN)/hpcpar submit jobs/dbs.yaml --local
 
-test: install
+test: CASES := not further
+test-further: CASES := further
+test test-further test-all: install
 	$(BIN)/python -m compileall -q hpcpar tests/support
-	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
+	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder -m '$(CASES)'
 
 lint: install
 	$(BIN)/ruff check .

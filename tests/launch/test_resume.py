@@ -20,6 +20,7 @@ from support import oracle
 from support.commands import HPCPAR, ROOT, hpcpar, invoke, read_metrics, survivors, wait_until
 from support.experiments import settings, write
 from support.ordeal import Ordeal
+from support.variants import further
 
 HERE = "--local", "--no-check"
 
@@ -170,8 +171,10 @@ def test_a_kill_for_memory_is_told_from_others_by_what_srun_says_of_this_attempt
         assert watch.ran_out()
 
 
-def test_a_short_fault_campaign_loses_nothing():
-    command = [sys.executable, ROOT / "benchmarks/fault_campaign.py", "--kills", "3", "--seed", "1"]
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("kills", [2, further(5)])
+def test_a_short_fault_campaign_loses_nothing(kills):
+    command = [sys.executable, ROOT / "benchmarks/fault_campaign.py", "--kills", str(kills), "--seed", "1"]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert "3 kills" in result.stdout
+    assert f"{kills} kills" in result.stdout
