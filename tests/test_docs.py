@@ -64,7 +64,7 @@ def test_files_make_targets_and_keys_that_are_named_exist(page):
     assert [path for path in paths if not (ROOT / path).exists()] == []
     modules = [ROOT / name.replace(".", "/") for name in re.findall(r"-m (benchmarks[\w.]*)", code)]
     assert [path for path in modules if not ((path / "__main__.py").exists() or path.with_suffix(".py").exists())] == []
-    targets = re.findall(r"^([a-z]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
+    targets = re.findall(r"^\.PHONY:(.*)", (ROOT / "Makefile").read_text(), re.MULTILINE)[0].split()
     assert [words for words, _ in command_lines(page, "make") if words[0] not in targets] == []
     sections = "data|train|parallel|resources|checkpoint|snapshot|faults|loss"
     named = [found[0] for span in spans(page) if (found := re.match(rf"({sections})\.[a-z_0-9.]+(?=$|:)", span))]
