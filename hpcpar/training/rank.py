@@ -101,7 +101,7 @@ def _start_mpi(experiment: Experiment, rank: int, size: int, channel: Channel) -
     if not experiment.parallel.needs_mpi:
         return None
     # An MPI library that cannot reach its launcher aborts the process, which leaves no exception to report.
-    channel.send("hint", text=f"It was starting MPI. {mpi.MISMATCH}")
+    channel.send("hint", text=f"It was starting MPI. The usual cause: {mpi.MISMATCH}")
     communicator = mpi.start_mpi(rank, size)
     channel.send("hint", text="")
     return communicator
