@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import get_gradient_edge
 from torch.utils._pytree import tree_map_only
 
@@ -135,9 +136,12 @@ class Chunk(nn.Module):
             self.before.used = [number in numbers for number in range(len(inputs))]
         # torch finds a weight's gradient from the node where it meets the inputs' path. It misses a weight that never
         # meets it, and cannot be trusted with one that meets it twice.
+        # torch 2.11 also fails where they meet in a custom function, as they do on tiles.
+        met = [user for node, users in consumers.items() if node not in from_inputs for user, _ in users]
+        is_plain = not any(isinstance(node, BackwardCFunction) for node in met)
         self.can_defer_weights = self.before is None or (
             sum(used) == sum(tensor.requires_grad for tensor in outputs)
-            and (all(self.before.used) or not ALL_GET_GRADIENTS)
+            and ((all(self.before.used) and is_plain) or not ALL_GET_GRADIENTS)
             and all(root in from_inputs for root in roots)
             and all(len(users) == 1 for node, users in consumers.items() if node not in from_inputs)
         )
