@@ -7,7 +7,7 @@ A *stage* is a position in the pipeline, and a *chunk* is a run of layers. Most 
                             3  4  5        5  4  3
              single         looped         v
 
-Those have an order of forward and backward passes for hpcpar's own executor:
+The single ones have an order of forward and backward passes for hpcpar's own executor:
 
 GPipe     stage 0   F0 F1 F2 F3 .  .  B0 B1 B2 B3        holds every micro-batch's activations at once
           stage 1      F0 F1 F2 F3 B0 B1 B2 B3
@@ -63,11 +63,11 @@ class Schedule(NamedTuple):
     takes: Callable[[int, int], bool] = lambda microbatches, stages: True
     holds_all: bool = False  # whether every micro-batch's activations are held at once
     defers_weights: bool = False  # whether the weights' gradients are a pass of their own
-    order: Order = _gpipe  # only for the shape "single"
+    order: Order | None = None  # the shape "single" needs one
 
 
 SCHEDULES = {
-    "gpipe": Schedule("single", "ScheduleGPipe", holds_all=True),
+    "gpipe": Schedule("single", "ScheduleGPipe", holds_all=True, order=_gpipe),
     "1f1b": Schedule("single", "Schedule1F1B", order=_one_forward_one_backward),
     "gems": Schedule("single", None, lambda microbatches, stages: microbatches > 1, order=_gems),
     "interleaved_1f1b": Schedule("looped", "ScheduleInterleaved1F1B", _in_equal_rounds),

@@ -4,13 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
 
 from hpcpar.config.data import Data
-from hpcpar.config.schema import Section, validate_part
+from hpcpar.config.schema import SectionT, validate_part
 from hpcpar.data.labels import Labels
-
-_Arguments = TypeVar("_Arguments", bound=Section)
 
 
 @dataclass(frozen=True)
@@ -24,5 +21,5 @@ class Request:
     def root(self) -> Path:
         return self.data.root or Path()
 
-    def arguments(self, section: type[_Arguments]) -> _Arguments:
+    def arguments(self, section: type[SectionT]) -> SectionT:
         return validate_part(section, self.data.args, "data.args")

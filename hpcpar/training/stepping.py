@@ -58,8 +58,9 @@ class StepBuilder:
         name, replica = self.experiment.parallel.pipeline.schedule, world.group(layout.replica_ranks(role.replica))
         if layout.shape == "single":
             seats = [self._seat(each, [each.stage], forwards[each.copy]) for each in self.roles]
-            order = partial(SCHEDULES[name].order, role.stage, layout.stages)
-            ours: Step = PipelinedStep(seats, order, replica, self._mail)
+            order = SCHEDULES[name].order
+            assert order, f"{name} has no order of passes"
+            ours: Step = PipelinedStep(seats, partial(order, role.stage, layout.stages), replica, self._mail)
         else:
             # At the turn of a V, two chunks follow each other on one rank.
             runs = [

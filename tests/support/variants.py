@@ -3,8 +3,8 @@
 import pytest
 
 
-def further(*values, id=None):
-    return pytest.param(*values, id=id, marks=pytest.mark.further)
+def further(*values):
+    return pytest.param(*values, marks=pytest.mark.further)
 
 
 def all_of(values, usual):
