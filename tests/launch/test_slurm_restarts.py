@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from support.commands import ROOT, hpcpar, read_metrics, survivors
+from support.commands import ROOT, hpcpar, read_metrics, survivors, wait_until
 from support.ordeal import Ordeal
 from support.slurm import ending, job_of, slurm
 from support.variants import further
@@ -22,6 +22,8 @@ def test_the_real_time_limit_under_plain_sbatch(tmp_path, site):
     ordeal = Ordeal(tmp_path, {**PIPELINE, "resources.time": "1m"})
     (tmp_path / "job.sh").write_text(hpcpar("render", ordeal.path, "--site", site(), "--out", "run").stdout)
     job = slurm("sbatch", "--parsable", "job.sh")
+    wait_until(lambda: "Restarts=1" in slurm("scontrol", "show", "job", job))
+    slurm("scontrol", "update", f"job={job}", "TimeLimit=10")  # a busy machine needs over a minute for the rest
     ordeal.await_training(attempt=2)
     reasons, first_steps = ordeal.finish()
     assert (reasons, ending(job)) == (["time limit", "completed"], ("COMPLETED", "0:0"))
