@@ -53,6 +53,21 @@ def require_allowed(sweep: SweepDirectory, points: Points) -> None:
         )
 
 
+def waits_for_cap(sweep: SweepDirectory, points: Points, under_way: list[list[str]]) -> list[str]:
+    """The dependency that keeps these points and the others, given by their jobs, within the cap together."""
+    site, cap = points[0][0].site, sweep.max_running
+    arrays = dict.fromkeys(job_id.partition("_")[0] for job_ids in under_way for job_id in job_ids)
+    if not (cap and arrays) or site.is_local or len(points) + len(under_way) <= cap:
+        return []
+    if not site.allows_chains:
+        raise InputError(
+            f"With those under way, more than {cap} could run at once, and on {site.label} no job may wait for "
+            "another. Resume when they have ended.",
+            "sweep.max_running",
+        )
+    return [f"afterany:{':'.join(arrays)}"]
+
+
 def write_arrays(sweep: SweepDirectory, points: Points, most_tasks: int) -> list[Array]:
     """Slurm numbers an array's tasks below `most_tasks`."""
     groups = _grouped(sweep, points, most_tasks)

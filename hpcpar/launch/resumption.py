@@ -17,12 +17,12 @@ from hpcpar.config.experiment import read_experiment
 from hpcpar.config.saved_code import changed_files
 from hpcpar.config.site import read_site, read_stored_site
 from hpcpar.launch import dry_run, preparation, sbatch, submission
-from hpcpar.launch.arrays import require_allowed
+from hpcpar.launch.arrays import require_allowed, waits_for_cap
 from hpcpar.launch.job import Job
 from hpcpar.launch.ownership import owning
 from hpcpar.launch.predecessors import Predecessors
 from hpcpar.launch.provenance import provenance
-from hpcpar.launch.status import statuses
+from hpcpar.launch.status import Status, statuses
 from hpcpar.launch.submission import Options, Outcome
 from hpcpar.results import checkpoints
 from hpcpar.results.history import History
@@ -30,7 +30,7 @@ from hpcpar.results.journal import Journal
 from hpcpar.results.progress import Display
 from hpcpar.results.recorder import Recorder
 from hpcpar.results.run_directory import RunDirectory, reserve
-from hpcpar.results.summary import read_summary
+from hpcpar.results.summary import is_behind
 from hpcpar.results.sweep_directory import SweepDirectory
 
 
@@ -46,23 +46,27 @@ class Changes:
 def resume(path: Path, changes: Changes, options: Options, display: Display, rehearse: bool = False) -> Outcome:
     sweep = SweepDirectory(path) if os.path.exists(SweepDirectory(path).manifest) else None
     runs = RunDirectory.find(path) if sweep else [RunDirectory.open(path)]
-    chosen = _unfinished(runs, sweep, changes, options.out is not None or rehearse, display)
+    chosen, busy = _unfinished(runs, sweep, changes, options.out is not None or rehearse, display)
     if not chosen:
         return Outcome((sweep or runs[0]).path, True)
     if rehearse:
         return Outcome(path, dry_run.rehearse(chosen[0].job_to_check, options.out or path, options.check, display))
     RunDirectory.require_free(options.out)
     after = Predecessors(options.after, chosen[0].job.site)
+    waits: list[str] = []
     if sweep:
-        require_allowed(sweep, [(each.job, each.run) for each in chosen])
+        require_allowed(sweep, points := [(each.job, each.run) for each in chosen])
+        waits = [] if options.out else waits_for_cap(sweep, points, [status.jobs for status in busy])
     for code in dict.fromkeys(each.code for each in chosen):
         jobs = [after.as_checkable(each.job_to_check) for each in chosen if each.code == code]
         submission.get_ready(jobs, options.check, display, code)
     for note in dict.fromkeys(note for each in chosen for note in each.notes()):
         display.say(note)
+    if waits:
+        display.say("To stay within sweep.max_running, these wait for the points that are under way.")
     if options.out:
         sweep = _copy(chosen, sweep, options.out)
-    return _submit(chosen, sweep, after, options.wait, display)
+    return _submit(chosen, sweep, after, waits, options.wait, display)
 
 
 class Resumption:
@@ -143,21 +147,26 @@ class Resumption:
 
 def _unfinished(
     runs: list[RunDirectory], sweep: SweepDirectory | None, changes: Changes, in_a_copy: bool, display: Display
-) -> list[Resumption]:
-    busy = [status.path for status in statuses(runs) if status.jobs or (sweep and status.state == "running")]
+) -> tuple[list[Resumption], list[Status]]:
+    """Those to resume, and those that are under way."""
+    busy = {each.path: each for each in statuses(runs) if each.jobs or (sweep and each.state == "running")}
     if busy and not sweep and not in_a_copy:
         raise _still_queued(runs[0].path)
     idle = [Resumption(run, changes) for run in runs if not sweep or run.path not in busy]
     chosen = [each for each in idle if not each.finished]
     for each in idle:
-        if each.finished and read_summary(each.run)["state"] != "completed":
+        if not (each.finished and is_behind(each.run, each.history)):
+            continue
+        if in_a_copy:
+            display.say(f"{each.run.metrics} is incomplete. To mend it, resume without --dry-run and --out.")
+        else:
             _publish_ending(each.run, display)
     if sweep:
         counts = (len(chosen), "to resume"), (len(idle) - len(chosen), "completed"), (len(busy), "still under way")
         display.say(f"Of {len(runs)} points: {', '.join(f'{count} {words}' for count, words in counts if count)}.")
     elif not chosen:
         display.say("This run has completed, and is not run again. To train on, raise train.epochs with --set.")
-    return chosen
+    return chosen, list(busy.values())
 
 
 def _publish_ending(run: RunDirectory, display: Display) -> None:
@@ -165,13 +174,18 @@ def _publish_ending(run: RunDirectory, display: Display) -> None:
     with owning(run) as owner:
         recorder = Recorder(run, owner.scratch)
         recorder.publish()
-    if recorder.is_behind:
+    if is_behind(run, recorder.history):
         raise InputError("This file is incomplete, and cannot be written. Make room.", place=str(run.metrics))
     display.say(f"{run.metrics} was incomplete, and has been made again from the journal.")
 
 
 def _submit(
-    chosen: list[Resumption], sweep: SweepDirectory | None, after: Predecessors, wait: bool, display: Display
+    chosen: list[Resumption],
+    sweep: SweepDirectory | None,
+    after: Predecessors,
+    waits: list[str],
+    wait: bool,
+    display: Display,
 ) -> Outcome:
     with contextlib.ExitStack() as stack:
         owners = [stack.enter_context(owning(each.run, submitting=True)) for each in chosen]
@@ -188,7 +202,7 @@ def _submit(
             each.run.job_id.unlink(missing_ok=True)
         try:
             points = [(each.job, each.run) for each in chosen]
-            submitted = submission.queue(points, sweep, after.dependencies, display)
+            submitted = submission.queue(points, sweep, [*after.dependencies, *waits], display)
         except sbatch.RefusedError as error:
             for recorder in recorders:
                 recorder.end("interrupted", "refused", str(error))

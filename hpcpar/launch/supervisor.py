@@ -36,6 +36,7 @@ from hpcpar.results.history import FINAL_STATES, History
 from hpcpar.results.progress import Display
 from hpcpar.results.recorder import Recorder
 from hpcpar.results.run_directory import RunDirectory
+from hpcpar.results.summary import is_behind
 
 _MARGIN = 5.0  # seconds before a limit, beyond twice the measured time to pause and save
 _EARLY = 60.0  # the most by which Slurm's warning comes before it is due
@@ -74,7 +75,7 @@ class _Supervisor:
     def see_through(self) -> None:
         history = self.recorder.history
         if history.state in FINAL_STATES:
-            if self.recorder.is_behind:
+            if is_behind(self._run, history):
                 self.recorder.publish()
             message = f"This run has ended as {history.state}, and a run is never overwritten. Use hpcpar resume."
             raise InputError(message, place=str(self._run.path))
@@ -89,7 +90,7 @@ class _Supervisor:
             )
             return
         self.recorder.publish()
-        if self.recorder.is_behind:
+        if is_behind(self._run, history):
             self._display.say(f"Warning: {self._run.metrics} is incomplete. Make room, and then use hpcpar resume.")
         self._ownership.end()
         if self._job_id and (how := continuing.hand_on(job, self._run, ending, self._job_id)):

@@ -20,7 +20,7 @@ from hpcpar.results.atomic import replacing
 from hpcpar.results.history import History
 from hpcpar.results.journal import Journal, Record
 from hpcpar.results.run_directory import RunDirectory
-from hpcpar.results.summary import read_summary, summarize
+from hpcpar.results.summary import summarize
 from hpcpar.results.tables import FORMAT_VERSION, TABLES, Row
 
 _PUBLISH_EVERY = 2.0  # seconds, or longer where publishing would otherwise take over
@@ -75,11 +75,6 @@ class Recorder:
         """Put all that was recorded on the disk, and return whether that worked."""
         self._flush(durable=True)
         return not self._failing
-
-    @property
-    def is_behind(self) -> bool:
-        """Whether `metrics.h5` lacks the run's ending, by the summary that is written after it."""
-        return bool(read_summary(self._run)["state"] != self.history.state)
 
     def publish_if_due(self) -> None:
         if self._unpublished and time.monotonic() >= self._next_publication:

@@ -45,6 +45,11 @@ def read_summary(run: RunDirectory) -> Summary:
     return summary
 
 
+def is_behind(run: RunDirectory, history: History) -> bool:
+    """Whether `metrics.h5` lacks the history's ending, by the summary that is written after it."""
+    return bool(read_summary(run)["state"] != history.state)
+
+
 def _seconds_left(history: History) -> float | None:
     """At the pace of the last epochs, which includes validation; or at first, of the last steps."""
     steps, per_epoch = history.columns["steps"], history.attributes.get("steps_per_epoch")

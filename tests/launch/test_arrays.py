@@ -89,6 +89,23 @@ def test_a_scaling_study_becomes_an_array_for_each_size_and_slurm_is_asked_once(
     assert slurm("squeue", "-h", "-r", "-o", "%K") == "2"
 
 
+@pytest.mark.parametrize(("cap", "allows_chains"), [(2, True), (2, False), (3, False)])
+def test_resumed_points_keep_the_cap_together_with_those_under_way(cluster, site, tmp_path, cap, allows_chains):
+    submit(site(**HELD), "sweep", sweep={"seed": [0, 1, 2], "max_running": cap})
+    invoke("cancel", "sweep/001")
+    resume = "resume", "sweep", "--no-check", "--site", site(**FAILING, allows_chains=allows_chains)
+    if cap == 2 and not allows_chains:
+        assert "Resume when they have ended" in invoke(*resume, status=2)
+        assert states("sweep") == ["pending", "cancelled", "pending"]
+        return
+    assert ("wait for the points that are under way" in invoke(*resume)) == (cap == 2)
+    if cap == 2:
+        invoke("cancel", "sweep/000")
+        wait_until(lambda: "It waits for another job" in invoke("status", "sweep/001"))
+        invoke("cancel", "sweep/002")
+    wait_until(lambda: states("sweep/001") == ["failed"])
+
+
 @pytest.mark.parametrize("way", ["submit", "render"])
 def test_each_task_runs_its_own_point_in_any_folder(cluster, site, tmp_path, way):
     folder, noting = tmp_path / "it's 50%a $(touch oops)", site(setup=['echo "task $SLURM_ARRAY_TASK_ID"', "exit 3"])

@@ -135,6 +135,9 @@ def test_metrics_are_made_whole_after_a_kill_in_their_last_writing(tmp_path, by)
     for file, content in before.items():
         file.write_bytes(content)
     if by == "resume":
+        for options in (["--dry-run"], ["--out", "copy"]):
+            assert "is incomplete" in invoke("resume", "run", *options)
+            assert {file: file.read_bytes() for file in before} == before
         assert "made again from the journal" in invoke("resume", "run")
     else:
         assert subprocess.run(["bash", run.path / "job.sbatch"], capture_output=True).returncode == 2
