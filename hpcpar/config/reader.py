@@ -8,10 +8,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from hpcpar.config.composers import MAX_DEPTH
 from hpcpar.config.errors import MOST_SHOWN, InputError, Problem, clipped
 from hpcpar.config.scalars import BOOLEANS, Plain, is_null
 from hpcpar.config.scalars import dump as dump
-from hpcpar.config.syntax import MAX_DEPTH, TOO_MUCH, Source, decoded
+from hpcpar.config.syntax import TOO_MUCH, Source, decoded
 from hpcpar.config.tree import Tree
 
 MAX_BYTES = 2**20

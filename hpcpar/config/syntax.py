@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 import codecs
+import contextlib
 import re
 import unicodedata
-from typing import Any
 
 import yaml
 
+from hpcpar.config.composers import MAX_DEPTH, TAB, Composer, QuickComposer, documents
 from hpcpar.config.errors import InputError
 
-MAX_DEPTH = 32
 MAX_VALUES = 100_000
 TOO_MUCH = (
     f"A file may hold {MAX_VALUES:,} values, nested {MAX_DEPTH} deep, with its aliases expanded. "
     "Keep bulk data in a file of its own."
 )
-PLAIN_TAG = "plain"
 UNSEEN = "[\u00a0\u1680\u2000-\u200b\u202f\u205f\u2060\u3000\ufeff]"  # spaces that YAML takes for letters
 
+_LONG = 10_000  # characters, from which the parser's speed matters
 # UTF-32's little-endian mark begins with UTF-16's.
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -77,11 +77,19 @@ class Source:
             raise InputError(message, place=self.place(self.text.count("\n", 0, found.start())))
         if self.text.count("\n") + self.text.count(",") > MAX_VALUES:  # parsing so many would take seconds
             raise InputError(TOO_MUCH, place=self._name)
-        composer, roots = _Composer(self.text), list[yaml.Node]()
+        roots = self._documents()
+        if len(roots) > 1:
+            message = "A second YAML document begins here. Remove the `---` above it, or use two files."
+            raise InputError(message, place=self.place(roots[1].start_mark.line))
+        return roots[0] if roots else None
+
+    def _documents(self) -> list[yaml.Node]:
+        if len(self.text) > _LONG and QuickComposer.can_read(self.text):
+            with contextlib.suppress(yaml.YAMLError, RecursionError, ValueError):  # the other explains, or reads it
+                return documents(QuickComposer(self.text))
+        composer = Composer(self.text)
         try:
-            while composer.check_node() and len(roots) < 2:
-                if (root := composer.get_node()) and root.value != "":  # a stray `---` begins an empty document
-                    roots.append(root)
+            return documents(composer)
         except yaml.MarkedYAMLError as error:
             raise self._explained(error) from None
         except RecursionError:
@@ -89,16 +97,12 @@ class Source:
         except (ValueError, OverflowError):  # PyYAML does not check the number in an escape or a directive
             message = "Not valid YAML: a number in an escape or a directive is too large. Use single quotes."
             raise InputError(message, place=self.place(composer.line)) from None
-        if len(roots) > 1:
-            message = "A second YAML document begins here. Remove the `---` above it, or use two files."
-            raise InputError(message, place=self.place(roots[1].start_mark.line))
-        return roots[0] if roots else None
 
     def _explained(self, error: yaml.MarkedYAMLError) -> InputError:
         lines, context = self.text.split("\n"), error.context or ""
         at = min(error.problem_mark.line if error.problem_mark else 0, self.text.rstrip().count("\n"))
-        if error.problem == _TAB:
-            return InputError(_TAB, place=self.place(at))
+        if error.problem == TAB:
+            return InputError(TAB, place=self.place(at))
         # PyYAML stops where it cannot go on, which may be after the mistake: a line without a key joins the next.
         suspects = [at]
         if error.context_mark and re.search("flow|quoted|simple key|duplicate", context):
@@ -119,32 +123,5 @@ class Source:
         )
 
 
-_TAB = "This line is indented with a tab. Use spaces."
-
-
 def _with_newlines(text: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-class _Composer(yaml.SafeLoader):
-    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
-        """Tag unquoted scalars as just that, where PyYAML would guess their types."""
-        if kind is yaml.ScalarNode and implicit[0]:
-            return PLAIN_TAG
-        return super().resolve(kind, value, implicit)
-
-    def scan_to_next_token(self) -> None:
-        """YAML forbids tabs only as indentation, but PyYAML stops at any."""
-        super().scan_to_next_token()
-        while self.peek() == "\t":
-            indents = not self.flow_level and not self.buffer[self.pointer - self.column : self.pointer].strip()
-            while self.peek() in " \t":
-                self.forward()
-            if indents and self.peek() not in "#\n\0":
-                raise yaml.MarkedYAMLError(problem=_TAB, problem_mark=self.get_mark())
-            super().scan_to_next_token()
-
-    def fetch_flow_collection_start(self, kind: Any) -> None:
-        if self.flow_level > MAX_DEPTH:  # the scanner's time grows with the square of the depth
-            raise RecursionError
-        super().fetch_flow_collection_start(kind)

@@ -8,9 +8,10 @@ from typing import Any
 
 import yaml
 
+from hpcpar.config.composers import MAX_DEPTH, PLAIN_TAG
 from hpcpar.config.errors import InputError, Problem, shown
 from hpcpar.config.scalars import COMMAS, TEXT_TAG, Plain, exact_number, has_commas, in_curly_quotes
-from hpcpar.config.syntax import MAX_DEPTH, MAX_VALUES, PLAIN_TAG, TOO_MUCH, UNSEEN, Source, unseen_character
+from hpcpar.config.syntax import MAX_VALUES, TOO_MUCH, UNSEEN, Source, unseen_character
 
 _MAX_CHARACTERS = 100 * MAX_VALUES  # an alias may repeat one long text
 _TAGS = (PLAIN_TAG, TEXT_TAG, "tag:yaml.org,2002:seq", "tag:yaml.org,2002:map")
