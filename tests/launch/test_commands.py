@@ -113,12 +113,7 @@ def test_each_point_of_a_local_sweep_shows_its_progress_and_keeps_its_log(tmp_pa
 
 
 def test_a_local_job_averages_over_mpi_with_one_replica_left_empty(tmp_path):
-    changes = {
-        "parallel.replicas": 3,
-        "parallel.averaging.every": 2,
-        "train.batch_size": 9,
-        "data.train.args.count": 20,
-    }
+    changes = {"parallel.replicas": 2, "parallel.averaging.every": 2, "data.train.args.count": 17}
     hpcpar("submit", write(tmp_path, changes), "--local", "--no-check", "--out", "run")
     expected = oracle.simulate_averaging(settings(changes))
     oracle.assert_same(torch.load(tmp_path / "run/model.pt"), read_metrics(tmp_path / "run")[1], expected)

@@ -120,10 +120,9 @@ def test_submit_returns_at_once_and_two_jobs_share_a_node(tmp_path, site):
     ],
 )
 def test_one_failing_rank_ends_the_job_with_its_error(tmp_path, site, how, library, keys, cause):
-    model = {"name": "lab:Saboteur", "args": {"how": how, "folder": str(tmp_path), "rank": 2}}
-    path = write(
-        tmp_path, {**AVERAGING, "model": model, "train.epochs": 1000, "resources.retries": int(how == "raise")}
-    )
+    model = {"name": "lab:Saboteur", "args": {"how": how, "folder": str(tmp_path), "rank": 1}}
+    changes = {"model": model, "parallel": {"replicas": 2, "averaging": {"every": 2}}, "train.epochs": 1000}
+    path = write(tmp_path, {**changes, "resources": {"retries": int(how == "raise"), "cpus_per_rank": 8}})  # two nodes
     errors = hpcpar(
         "submit", path, "--site", site(library, **keys), "--out", "run", "--wait", "--no-check", status=1
     ).stderr
@@ -132,7 +131,7 @@ def test_one_failing_rank_ends_the_job_with_its_error(tmp_path, site, how, libra
     assert time.time() - float((tmp_path / "moment").read_text()) < 30
     assert not survivors(tmp_path)
     for text in (errors, (tmp_path / "run/logs/job.log").read_text()):
-        assert re.search(rf"Rank 2 on .*{cause}", text, re.DOTALL)
+        assert re.search(rf"Rank 1 on .*{cause}", text, re.DOTALL)
         assert text.count("Traceback") == (how == "raise")
 
 

@@ -1,4 +1,4 @@
-"""Marks the cases of a test that `make test` leaves to `make test-all`. Every test keeps a case in `make test`."""
+"""Marks the cases of a test that `make test` leaves to `make test-further`. Every test keeps a case in `make test`."""
 
 import pytest
 
