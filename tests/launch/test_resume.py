@@ -40,6 +40,7 @@ def started(*arguments):
             process.kill()
 
 
+@pytest.mark.timeout(500)
 def test_ctrl_c_a_hang_a_kill_and_a_budget_cost_time_only(tmp_path):
     changes = {"parallel": {"replicas": 2, "dbs": {"every": 1000}}, "checkpoint.best": False, "resources.watchdog": 4}
     ordeal = Ordeal(tmp_path, changes)
