@@ -12,6 +12,7 @@ from pathlib import Path
 from hpcpar.config.errors import InputError
 from hpcpar.launch import slurm
 from hpcpar.launch.job import Job
+from hpcpar.launch.queue import after_any
 from hpcpar.results.run_directory import RunDirectory
 from hpcpar.results.sweep_directory import SweepDirectory
 
@@ -56,8 +57,7 @@ def require_allowed(sweep: SweepDirectory, points: Points) -> None:
 def waits_for_cap(sweep: SweepDirectory, points: Points, under_way: list[list[str]]) -> list[str]:
     """The dependency that keeps these points and the others, given by their jobs, within the cap together."""
     site, cap = points[0][0].site, sweep.max_running
-    arrays = dict.fromkeys(job_id.partition("_")[0] for job_ids in under_way for job_id in job_ids)
-    if not (cap and arrays) or site.is_local or len(points) + len(under_way) <= cap:
+    if not (cap and any(under_way)) or site.is_local or len(points) + len(under_way) <= cap:
         return []
     if not site.allows_chains:
         raise InputError(
@@ -65,7 +65,7 @@ def waits_for_cap(sweep: SweepDirectory, points: Points, under_way: list[list[st
             "another. Resume when they have ended.",
             "sweep.max_running",
         )
-    return [f"afterany:{':'.join(arrays)}"]
+    return [after_any(itertools.chain(*under_way))]
 
 
 def write_arrays(sweep: SweepDirectory, points: Points, most_tasks: int) -> list[Array]:

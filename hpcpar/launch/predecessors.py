@@ -10,6 +10,7 @@ from pathlib import Path
 from hpcpar.config.errors import InputError
 from hpcpar.config.site import Site
 from hpcpar.launch.job import Job
+from hpcpar.launch.queue import after_any
 from hpcpar.launch.status import statuses
 from hpcpar.results.history import History
 from hpcpar.results.run_directory import RunDirectory
@@ -36,7 +37,7 @@ class Predecessors:
         ids = [job_id for status in self._unfinished for job_id in status.jobs]
         if len(ids) == len(self._unfinished) <= 100:
             return [f"afterok:{':'.join(ids)}"] * bool(ids)
-        return [f"afterany:{':'.join(dict.fromkeys(job_id.partition('_')[0] for job_id in ids))}"]
+        return [after_any(ids)]
 
     @property
     def attribute(self) -> str:

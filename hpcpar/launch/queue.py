@@ -63,6 +63,11 @@ def _listed(job_ids: Iterable[str]) -> list[str]:
     return sorted({job_id.partition("_")[0] for job_id in job_ids})
 
 
+def after_any(job_ids: Iterable[str]) -> str:
+    """The dependency on the end of all these jobs, however they end."""
+    return f"afterany:{':'.join(_listed(job_ids))}"
+
+
 def _tasks(job_id: str) -> Iterator[str]:
     """Tasks that never started may share a line, as in `12_[0-3,7%2]`, or `12_[0-60:2]` for every second."""
     if not (found := re.fullmatch(r"(\d+)_\[([\d,:-]+)(%\d+)?\]", job_id)):
